@@ -1,0 +1,1 @@
+"""The token loop, the sampler and the backbones."""

@@ -1,0 +1,115 @@
+"""A local language model that continues text."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import jinja2
+import transformers
+from torch import nn
+
+from lit_ctg.errors import UserError, first_line
+from lit_ctg.generation import loop
+from lit_ctg.generation.rows import Prompt, Row
+from lit_ctg.generation.settings import Settings
+from lit_ctg.generation.steppers import CausalStepper, Seq2SeqStepper
+from lit_ctg.models.frozen import centre_logits
+from lit_ctg.models.pretrained import Pretrained, by_length
+
+BATCH_TOKENS = 32_768  # long prompts go in smaller batches, which bounds the cache's memory
+
+
+class LocalBackbone(Pretrained):
+    def model_class(self) -> Any:
+        return (
+            transformers.AutoModelForSeq2SeqLM if self.config.is_encoder_decoder else transformers.AutoModelForCausalLM
+        )
+
+    def prepare(self, model: Any) -> None:
+        if not (self.config.is_encoder_decoder or getattr(self.config, "is_decoder", True)):
+            raise UserError(f"{self.name} is an encoder and cannot write text. Name a causal language model.")
+        head = model.get_output_embeddings()
+        is_capped = any("cap" in key and value for key, value in vars(self.config.get_text_config()).items())
+        if self.placement.dtype.itemsize == 2 and isinstance(head, nn.Linear) and not is_capped:
+            centre_logits(head)
+        super().prepare(model)
+
+    @property
+    def start_id(self) -> int:
+        """The token before a new document, which stands in for an empty prompt."""
+        return self.tokenizer.eos_token_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id
+
+    @cached_property
+    def end_ids(self) -> frozenset[int]:
+        ends = self.model.generation_config.eos_token_id
+        return frozenset({*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None})
+
+    def rows(self, prompts: Sequence[Prompt], settings: Settings) -> list[Row]:
+        """One row for each prompt, sample and strength. Every prompt is checked here, before any work."""
+        rows = []
+        for number, prompt in enumerate(prompts, start=1):
+            try:
+                ids = self.fit(self.encode(prompt, settings.chat), settings)
+            except UserError as error:
+                raise UserError(f"Row {number} (id {prompt.id}): {error}") from None
+            for sample in range(settings.num_samples):
+                rows += [Row(prompt, ids, settings, strength, sample) for strength in settings.strength]
+        return rows
+
+    def encode(self, prompt: Prompt, chat: bool = False) -> list[int]:
+        content, tokenizer = prompt.content, self.tokenizer
+        try:
+            json.dumps(content, ensure_ascii=False).encode()
+        except UnicodeEncodeError:
+            raise UserError("the prompt is not valid Unicode. Save it as UTF-8.") from None
+        if isinstance(content, str) and not chat:
+            return tokenizer.encode(content, verbose=False) or [self.start_id]
+        if not tokenizer.chat_template:
+            raise UserError(f"{self.name} has no chat template. Give plain prompts, or use a chat model.")
+        turns = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        try:
+            return tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
+        except jinja2.TemplateError as error:
+            raise UserError(f"the chat template refuses these messages: {first_line(error)}") from None
+
+    def fit(self, ids: list[int], settings: Settings, reserved: int = 0) -> list[int]:
+        """The prompt as the model will read it."""
+        room = self.context - reserved - (0 if self.config.is_encoder_decoder else settings.max_new_tokens)
+        if len(ids) <= room:
+            return ids
+        if settings.truncate and room > 0:
+            return ids[-room:]
+        remedy = "Shorten it, lower --max_new_tokens, or pass --truncate." if room > 0 else "Lower --max_new_tokens."
+        raise UserError(
+            f"{len(ids)} prompt tokens and {settings.max_new_tokens} new ones exceed "
+            f"the context of {self.name}, {self.context} tokens. {remedy}"
+        )
+
+    def decode(self, row: Row) -> str:
+        """The new text alone. A character that is still short of bytes is left out."""
+        tokens = row.tokens[:-1] if row.tokens and row.tokens[-1] in self.end_ids else row.tokens
+        # Decoded after the prompt, since some tokenizers drop a leading space.
+        before = [] if self.config.is_encoder_decoder else row.prompt_ids
+        start = len(self._text(before))
+        for kept in range(len(tokens), max(-1, len(tokens) - 4), -1):  # a character has at most four bytes
+            text = self._text(before + tokens[:kept])[start:]
+            if not text.endswith("\ufffd"):
+                return text
+        return self._text(before + tokens)[start:].rstrip("\ufffd")
+
+    def _text(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def stepper(self) -> loop.Stepper:
+        """The model with no control."""
+        return Seq2SeqStepper(self) if self.config.is_encoder_decoder else CausalStepper(self)
+
+    def write(
+        self, rows: Sequence[Row], stepper: Callable[[], loop.Stepper] | None = None, streaming: bool = False
+    ) -> Iterator[Row]:
+        """Run the rows through the token loop, in batches of similar length."""
+        lengths = [len(row.prompt_ids) + row.settings.max_new_tokens for row in rows]
+        for batch in by_length(lengths, rows[0].settings.batch_size if rows else 1, BATCH_TOKENS):
+            steps = (stepper or self.stepper)()
+            yield from loop.run(steps, [rows[index] for index in batch], self.end_ids, self.decode, streaming)

@@ -1,0 +1,118 @@
+"""What goes into generation, what is under way, and what comes out."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from lit_ctg.errors import UserError
+from lit_ctg.files import digest
+from lit_ctg.generation.settings import Settings
+
+Messages = list[dict[str, str]]
+PromptLike = str | Messages | Mapping[str, Any]
+RESULT_FIELDS = ("id", "sample", "strength", "prompt", "control", "text", "finish_reason", "error")
+
+
+@dataclass
+class Prompt:
+    id: str | int
+    content: str | Messages
+    control: str | None = None
+    columns: Mapping[str, Any] = field(default_factory=dict)  # carried through to the output
+
+
+def as_prompts(inputs: Iterable[PromptLike | Prompt], control: str | None = None) -> list[Prompt]:
+    """Texts, conversations or rows, as prompts. A row with no id takes its position, from 0."""
+    prompts = [item if isinstance(item, Prompt) else _as_prompt(at, item, control) for at, item in enumerate(inputs)]
+    for repeated, count in Counter(str(prompt.id) for prompt in prompts).most_common(1):
+        if count > 1:
+            raise UserError(f"{count} rows have the id {repeated}. Make the ids distinct, or rename that column.")
+    return prompts
+
+
+def _as_prompt(position: int, item: PromptLike, control: str | None) -> Prompt:
+    columns: dict[str, Any] = dict(item) if isinstance(item, Mapping) else {"prompt": item}
+    name = next((name for name in ("messages", "prompt", "source", "text") if columns.get(name) is not None), "")
+    content = columns.pop(name, None)
+    if not (isinstance(content, str) or _is_conversation(content)):
+        raise UserError(f"Row {position + 1} needs a prompt: a text, or messages that each have a role and a content.")
+    for name in ("target", "text"):  # what followed the prompt in the corpus
+        if name in columns and "reference" not in columns:
+            columns["reference"] = columns.pop(name)
+    row_id, own_control = columns.pop("id", None), columns.pop("control", None)
+    carried = {f"input_{name}" if name in RESULT_FIELDS else name: value for name, value in columns.items()}
+    return Prompt(position if row_id in (None, "") else row_id, content, own_control or control, carried)
+
+
+def _is_conversation(content: Any) -> bool:
+    if not isinstance(content, list) or not content:
+        return False
+    return all(
+        isinstance(turn, dict) and isinstance(turn.get("role"), str) and isinstance(turn.get("content"), str)
+        for turn in content
+    )
+
+
+@dataclass(eq=False)
+class Row:
+    """One text being written. It owns its settings, position and random stream, so its batch cannot change it."""
+
+    prompt: Prompt
+    prompt_ids: list[int]
+    settings: Settings
+    strength: float = 0.0
+    sample: int = 0
+    tokens: list[int] = field(default_factory=list)
+    text: str = ""
+    finish_reason: str | None = None
+    error: str | None = None
+
+    @cached_property
+    def _stream(self) -> int:
+        return int(digest(self.settings.seed, str(self.prompt.id), self.sample), 16)
+
+    def random(self) -> np.random.Generator:
+        """The draws of the current step. Strengths share them, which makes comparisons paired."""
+        return np.random.default_rng((self._stream, len(self.tokens)))
+
+    def cancel(self) -> None:
+        """Stop work on this row at the next step."""
+        self.finish_reason = self.finish_reason or "cancelled"
+
+    def result(self) -> "Result":
+        prompt = self.prompt
+        return Result(
+            prompt.id, self.sample, self.strength, prompt.content, prompt.control,
+            self.text, self.finish_reason, self.error, prompt.columns,
+        )  # fmt: skip
+
+
+@dataclass
+class Result:
+    """A finished text or, from `stream`, the newest piece of one."""
+
+    id: str | int
+    sample: int
+    strength: float | None
+    prompt: str | Messages
+    control: str | None
+    text: str
+    finish_reason: str | None  # stop, length or error; None on a streamed piece that is not the last
+    error: str | None = None
+    columns: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def context(self) -> str:
+        """The prompt as text, which the new text continues."""
+        return self.prompt if isinstance(self.prompt, str) else "".join(f"{turn['content']}\n" for turn in self.prompt)
+
+    @property
+    def whole(self) -> str:
+        return self.context + self.text
+
+    def as_dict(self) -> dict[str, Any]:
+        return {**{name: getattr(self, name) for name in RESULT_FIELDS}, **self.columns}

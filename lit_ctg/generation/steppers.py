@@ -1,0 +1,103 @@
+"""Steppers for stock causal and encoder-decoder models."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers.modeling_outputs import BaseModelOutput
+
+from lit_ctg.generation.cache import buffered_cache
+from lit_ctg.generation.rows import Row
+from lit_ctg.models.hardware import widened
+
+if TYPE_CHECKING:
+    from lit_ctg.generation.backbone import LocalBackbone
+
+
+class CausalStepper:
+    """Left-padded and cached. It can also keep the states of some `layers`, side by side as F features."""
+
+    hidden: Tensor  # [B, F], at each row's last token
+    prompt_states: Tensor  # [B, at most prompt_window, F], at the prompt's last tokens; valid after `start`
+
+    def __init__(self, backbone: LocalBackbone, layers: Sequence[int] = (), prompt_window: int = 1) -> None:
+        self.backbone = backbone
+        self.model = backbone.model
+        self.layers, self.prompt_window = list(layers), prompt_window
+
+    def start(self, rows: Sequence[Row]) -> Tensor:
+        # Samples and strengths of one prompt share its pass.
+        prompts: dict[tuple[int, ...], int] = {}
+        owners = [prompts.setdefault(tuple(row.prompt_ids), len(prompts)) for row in rows]
+        ids, self.is_real = self.backbone.pad(list(prompts), side="left")  # [B, P]
+        self.cache = buffered_cache(self.model.config, max(row.settings.max_new_tokens for row in rows))
+        scores = self._advance(ids)
+        if len(prompts) == len(rows):
+            return scores
+        index = torch.tensor(owners, device=ids.device)
+        CausalStepper.keep(self, index)
+        if self.layers:
+            self.prompt_states = self.prompt_states[index]
+        return scores[index]
+
+    def step(self, tokens: Tensor) -> Tensor:
+        self.is_real = pad(self.is_real, (0, 1), value=True)
+        return self._advance(tokens[:, None])
+
+    def keep(self, index: Tensor) -> None:
+        self.cache.reorder_cache(index)
+        self.is_real = self.is_real[index]
+        if self.layers:
+            self.hidden = self.hidden[index]
+
+    def states(self, output: Any, last: int) -> Tensor:
+        """[B, last, F] from a forward pass."""
+        return torch.cat([output.hidden_states[layer][:, -last:] for layer in self.layers], dim=-1)
+
+    def _advance(self, ids: Tensor) -> Tensor:
+        output = self.model(
+            input_ids=ids,
+            attention_mask=self.is_real,
+            position_ids=(self.is_real.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.shape[1] :],
+            cache=self.cache,
+            use_cache=True,
+            logits_to_keep=1,
+            output_hidden_states=self.layers or False,
+        )
+        if self.layers:
+            self.prompt_states = self.states(output, self.prompt_window)
+            self.hidden = self.prompt_states[:, -1]
+        return widened(output.logits[:, -1])
+
+
+class Seq2SeqStepper:
+    """Encodes the prompts once, then steps the decoder."""
+
+    def __init__(self, backbone: LocalBackbone) -> None:
+        self.backbone = backbone
+        self.model = backbone.model
+        self.cache: Any = None
+
+    def start(self, rows: Sequence[Row]) -> Tensor:
+        ids, self.is_real = self.backbone.pad([row.prompt_ids for row in rows])
+        self.encoded = self.model.get_encoder()(input_ids=ids, attention_mask=self.is_real).last_hidden_state
+        return self.step(ids.new_full((len(rows),), self.model.generation_config.decoder_start_token_id))
+
+    def step(self, tokens: Tensor) -> Tensor:
+        output = self.model(
+            encoder_outputs=BaseModelOutput(last_hidden_state=self.encoded),
+            attention_mask=self.is_real,
+            decoder_input_ids=tokens[:, None],
+            cache=self.cache,
+            use_cache=True,
+        )
+        self.cache = output.cache
+        return widened(output.logits[:, -1])
+
+    def keep(self, index: Tensor) -> None:
+        self.cache.reorder_cache(index)
+        self.encoded, self.is_real = self.encoded[index], self.is_real[index]

@@ -1,0 +1,53 @@
+"""Devices and number formats."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import torch
+
+from lit_ctg.errors import UserError, first_line, unknown
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where frozen models run, and in which precision."""
+
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    dtype: torch.dtype = torch.float32
+
+    @classmethod
+    def named(cls, device: str = "auto", dtype: str = "float32") -> "Placement":
+        if dtype not in DTYPES:
+            raise unknown("dtype", dtype, DTYPES)
+        if device == "auto":
+            device = "cuda" if torch.cuda.is_available() else "cpu"
+        try:
+            return cls(torch.empty(0, device=device).device, DTYPES[dtype])
+        except (RuntimeError, AssertionError, ImportError) as error:
+            raise UserError(f"Cannot use the device {device} ({first_line(error)}). Try --device cpu.") from None
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware computes in bfloat16. Emulation is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """Half precision becomes float32; float64 stays."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+@contextmanager
+def inference() -> Iterator[None]:
+    """No gradients, and no autocast from a trainer: a frozen model runs in its own precision."""
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield

@@ -1,0 +1,133 @@
+"""A stock Hugging Face model, pinned to a revision and loaded on first use."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.utils import cached_file
+
+from lit_ctg.errors import UserError, first_line
+from lit_ctg.files import digest_files
+from lit_ctg.models.frozen import can_pack, speed_up, widen_attention
+from lit_ctg.models.hardware import Placement
+
+MODEL_FILES = ("*.safetensors", "*.bin", "config.json", "tokenizer.json")
+
+
+class Pretrained:
+    """Holds a frozen model. It is no `nn.Module`, so the weights stay out of checkpoints, optimisers and DDP."""
+
+    auto_class: ClassVar[Any] = transformers.AutoModel
+    may_lack: ClassVar[tuple[str, ...]] = ()  # weights that the model can do without
+
+    def __init__(self, name: str, revision: str | None = None, placement: Placement | None = None) -> None:
+        self.name = name
+        self.pinned = revision
+        self.placement = placement or Placement()
+
+    @cached_property
+    def revision(self) -> str:
+        """The commit on the Hub or, for a folder, a digest of its files."""
+        folder = Path(self.name)
+        if folder.is_dir():
+            found = "files-" + digest_files(path for pattern in MODEL_FILES for path in sorted(folder.glob(pattern)))
+        elif self.pinned and self.pinned.startswith("files-"):
+            raise UserError(f"The checkpoint needs the model folder {self.name}. If it has moved, give --backbone.")
+        else:
+            with self._loading():
+                found = Path(str(cached_file(self.name, "config.json", revision=self.pinned))).parent.name
+        if self.pinned not in (None, found):
+            raise UserError(
+                f"The checkpoint was trained with another model than {self.name} ({self.pinned}, not {found}). "
+                "Use that model, or train again."
+            )
+        return found
+
+    @cached_property
+    def config(self) -> Any:
+        return self._open(transformers.AutoConfig)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return self._open(transformers.AutoTokenizer)
+
+    @cached_property
+    def model(self) -> Any:
+        model = self.load().requires_grad_(False).eval()
+        self.prepare(model)
+        return model
+
+    @property
+    def context(self) -> int:
+        """The most tokens that the model reads at once."""
+        return getattr(self.config.get_text_config(), "max_position_embeddings", self.tokenizer.model_max_length)
+
+    def load(self, **options: Any) -> Any:
+        """A fresh, stock copy of the model."""
+        # A config may name an attention kernel on the Hub, which is remote code. None picks a built-in one.
+        model, report = self._open(
+            self.model_class(),
+            dtype=self.placement.dtype,
+            attn_implementation=None,
+            output_loading_info=True,
+            **options,
+        )
+        missing = sorted(key for key in report["missing_keys"] if not key.startswith(self.may_lack))
+        if missing:
+            raise UserError(
+                f"{self.name} is not a trained {type(model).__name__}: it lacks {missing[0]}. Name one that is."
+            )
+        return model.to(self.placement.device)
+
+    def model_class(self) -> Any:
+        return self.auto_class
+
+    def prepare(self, model: nn.Module) -> None:
+        speed_up(model, can_pack(self.placement))
+        if self.placement.device.type == "cpu" and self.placement.dtype.itemsize == 2:
+            widen_attention(model)
+
+    def place(self, placement: Placement) -> None:
+        if placement != self.placement:
+            self.placement = placement
+            self.unload()
+
+    def unload(self) -> None:
+        vars(self).pop("model", None)
+
+    def pad(self, sequences: Sequence[Sequence[int]], side: str = "right") -> tuple[Tensor, Tensor]:
+        """Token ids [B, L], and a mask that is true at real tokens."""
+        rows = [torch.tensor(sequence, dtype=torch.long) for sequence in sequences]
+        ids = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1, padding_side=side)
+        ids = ids.to(self.placement.device)
+        return ids.masked_fill(ids < 0, self.tokenizer.pad_token_id or 0), ids >= 0
+
+    def _open(self, loader: Any, **options: Any) -> Any:
+        revision = self.revision
+        with self._loading():
+            return loader.from_pretrained(self.name, revision=revision, trust_remote_code=False, **options)
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # the Hub, the parsers and safetensors each raise their own kinds
+            raise UserError(
+                f"Cannot load the model {self.name}: {first_line(error).rstrip('.')}. "
+                "Give the Hugging Face name or the folder of a model that needs no custom code."
+            ) from error
+
+
+def by_length(lengths: Sequence[int], max_rows: int, max_tokens: int) -> Iterator[list[int]]:
+    """Indices in batches of similar length, longest first, so that little is padding and memory is bounded."""
+    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    start = 0
+    while start < len(order):
+        size = max(1, min(max_rows, max_tokens // max(1, lengths[order[start]])))
+        yield order[start : start + size]
+        start += size

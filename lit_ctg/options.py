@@ -1,0 +1,34 @@
+"""The base of every group of options: one definition gives the flags, the help, the YAML and the checks."""
+
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from lit_ctg.errors import UserError, unknown
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+    @classmethod
+    def checked(cls, **values: Any) -> Self:
+        """Build from what a user typed, with a short error."""
+        for name in values.keys() - cls.model_fields.keys():
+            raise unknown("option", name, cls.model_fields)
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            raise UserError(explain(error)) from None
+
+    def replace(self, **values: Any) -> Self:
+        return self.checked(**{**dict(self), **values})
+
+
+def explain(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    reason = problem["msg"].removeprefix("Value error, ")
+    if not problem["loc"]:
+        return reason
+    if problem["type"] == "missing":
+        return f"The option {problem['loc'][0]} is required."
+    return f"Bad value {problem['input']!r:.80} for {problem['loc'][0]}. {reason}."
