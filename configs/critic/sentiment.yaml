@@ -1,0 +1,36 @@
+# A critic that steers GPT-2 to positive text, with prompts from the openings of your own texts.
+#
+#   lit-ctg fit --config critic/sentiment --data.path REVIEWS
+#
+# Add `--model.reward.label negative` for the other class. The rollouts take about 5 GB of disk.
+model:
+  class_path: lit_ctg.methods.critic.module.CriticControl
+  init_args:
+    backbone: openai-community/gpt2
+    reward:
+      classifier: distilbert/distilbert-base-uncased-finetuned-sst-2-english
+      label: positive
+data:
+  class_path: lit_ctg.methods.critic.data.CriticData
+trainer:
+  max_epochs: 4
+
+stages:
+  - name: plain-rollouts
+    run: sample
+    model:
+      generation: {strength: [0], num_samples: 2, batch_size: 128}
+    data: {prompts: 4096}
+  - name: first-critic
+    data:
+      stored: ["${stages}/plain-rollouts"]
+    trainer: {limit_val_batches: 0}
+  - name: steered-rollouts
+    run: sample
+    init_from: ${stages}/first-critic/checkpoints/last.ckpt
+    model:
+      generation: {strength: [0.25, 0.6], top_p: 0.97, batch_size: 128}
+    data: {prompts: 4096}
+  - name: critic
+    data:
+      stored: ["${stages}/plain-rollouts", "${stages}/steered-rollouts"]

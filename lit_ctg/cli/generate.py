@@ -1,0 +1,155 @@
+"""Write text with a trained checkpoint, or with a baseline that needs no training."""
+
+from __future__ import annotations
+
+import logging
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from importlib import import_module
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import lit_ctg
+from lit_ctg.cli.options import Parser, import_plugins, typed
+from lit_ctg.cli.terminal import printable
+from lit_ctg.data.source import Reading
+from lit_ctg.errors import UserError
+from lit_ctg.files import digest, digest_files
+from lit_ctg.generation.settings import Settings
+
+if TYPE_CHECKING:
+    from lit_ctg.generation.rows import Prompt, Row
+    from lit_ctg.training.module import Controller
+
+log = logging.getLogger(__name__)
+
+
+def _family(settings: type[Settings]) -> Iterator[type[Settings]]:
+    yield settings
+    for child in settings.__subclasses__():
+        yield from _family(child)
+
+
+def all_settings() -> list[type[Settings]]:
+    """Every method's options, and those of any plugin."""
+    package = Path(lit_ctg.__file__).parent
+    for path in sorted(package.rglob("settings.py")):
+        import_module(".".join(path.relative_to(package.parent).with_suffix("").parts))
+    return list(_family(Settings))
+
+
+def generation_parser(command: str, description: str | None, args: list[str]) -> Parser:
+    """The options that say which controller writes from which prompts."""
+    import_plugins(args)
+    parser = Parser(command, description)
+    controller = parser.add_mutually_exclusive_group(required=True)
+    controller.add_argument("--ckpt_path", metavar="CKPT", help="A trained checkpoint.")
+    controller.add_argument("--config", action="append", help="The config of a baseline that needs no training.")
+    parser.add_argument("--backbone", help="Where the checkpoint's model folder is now, or the baseline's model.")
+    prompts = parser.add_mutually_exclusive_group(required=True)
+    prompts.add_argument("--prompt", action="append", metavar="TEXT", help="A prompt. Repeat it for several.")
+    prompts.add_argument("--input", metavar="FILE", help="A file or folder of prompts.")
+    parser.add_argument("--split", choices=["train", "validation", "test"], help="Use only this part of --input.")
+    parser.add_argument("--limit", type=int, metavar="N", help="Use only the first N prompts.")
+    parser.add_argument("--control", metavar="TEXT", help="What to steer to, for a method that takes a text.")
+    parser.add_placement()
+    parser.add_plugin()
+    for settings in all_settings():
+        parser.add_options((settings.__doc__ or "").partition(".")[0], settings, show_defaults=False)
+    parser.add_options("How to read --input", Reading)
+    return parser
+
+
+def settings_of(args: Namespace) -> dict[str, Any]:
+    options = typed(args, {name for settings in all_settings() for name in settings.model_fields})
+    if "strength" in options:
+        options["strength"] = [part for value in options["strength"] for part in value.strip("[]").split(",") if part]
+    Settings.checked(**{name: value for name, value in options.items() if name in Settings.model_fields})
+    return options
+
+
+def prompts_of(args: Namespace) -> list[Prompt]:
+    reading = Reading.checked(**typed(args, Reading.model_fields))
+    if args.limit is not None and args.limit < 1:
+        raise UserError("--limit must be 1 or more.")
+    from lit_ctg.data.prompts import read_prompts
+    from lit_ctg.generation.rows import as_prompts
+
+    if args.input is None:
+        return as_prompts(args.prompt, args.control)[: args.limit]
+    return read_prompts(args.input, reading, args.split, args.control)[: args.limit]
+
+
+def controller_of(args: Namespace) -> tuple[Controller, str]:
+    """The controller, and a digest of where it came from."""
+    from lit_ctg.training.recipe import Recipe
+    from lit_ctg.training.run import final_stage
+    from lit_ctg.training.stage import quieten
+
+    quieten()
+    if args.ckpt_path:
+        moved = {"backbone": args.backbone} if args.backbone else {}
+        controller = lit_ctg.load(args.ckpt_path, device=args.device, dtype=args.dtype, **moved)
+        return controller, digest_files([Path(args.ckpt_path)])
+    stage = final_stage(Recipe.read(args.config, {"model.backbone": args.backbone} if args.backbone else {}), None)
+    return stage.module.eval().place(args.device, args.dtype), digest(stage.config["model"])
+
+
+def main(command: str, argv: list[str]) -> None:
+    parser = generation_parser(command, f"{__doc__} The defaults are the checkpoint's.", argv)
+    parser.add_argument("--output", type=Path, metavar="OUT.jsonl", help="Save the texts. Otherwise they are printed.")
+    parser.add_argument("--resume", action="store_true", help="Go on from the finished rows of --output.")
+    args = parser.parse(argv)
+    options = settings_of(args)
+    if args.resume and not args.output:
+        raise UserError("--resume needs the --output to go on from.")
+    if args.output:
+        from lit_ctg.generation.outputs import refuse_existing
+
+        refuse_existing(args.output, args.resume)
+    prompts = prompts_of(args)
+    controller, origin = controller_of(args)
+    rows = controller.rows(prompts, **options)
+    if args.output:
+        _save(controller, rows, args.output, controller.provenance(**options) | {"weights": origin}, args.resume)
+    else:
+        _show(controller, rows)
+    if failed := [row for row in rows if row.error]:
+        raise UserError(f"{len(failed):,} of {len(rows):,} texts failed. Id {failed[0].prompt.id}: {failed[0].error}")
+
+
+def _show(controller: Controller, rows: list[Row]) -> None:
+    if len(rows) == 1:
+        print(printable(rows[0].result().context), end="")
+        shown = 0
+        for row in controller.write(rows, streaming=True):
+            print(printable(row.text[shown:]), end="", flush=True)
+            shown = len(row.text)
+        print()
+        return
+    for _ in controller.write(rows):
+        pass
+    for _, group in groupby(rows, key=lambda row: row.prompt.id):
+        for row in group:
+            label = f"strength {row.strength:g} | " if len(row.settings.strength) > 1 else ""
+            print(label + printable(" ".join(row.result().whole.split())))
+        print()
+
+
+def _save(controller: Controller, rows: list[Row], path: Path, settings: dict[str, Any], resume: bool) -> None:
+    from tqdm import tqdm
+
+    from lit_ctg.generation.outputs import OutputFile
+
+    output = OutputFile(path, rows, settings)
+    controller.warm_up()  # a model that cannot load leaves no file, and loading is not timed
+    with output.open(resume) as remaining:
+        start = time.perf_counter()
+        finished = controller.write(remaining)
+        for row in tqdm(finished, total=len(rows), initial=len(rows) - len(remaining), unit="text", disable=None):
+            output.add(row)
+        if tokens := sum(len(row.tokens) for row in remaining):
+            output.settings["timing"] = {"seconds": time.perf_counter() - start, "tokens": tokens}
+    log.info("Wrote %s texts to %s", f"{len(rows):,}", path)

@@ -1,0 +1,41 @@
+"""The entry point."""
+
+import logging
+import sys
+from importlib import import_module
+
+from lit_ctg.errors import UserError, unknown
+
+# Each command's module, which is imported only when it runs.
+COMMANDS = {
+    "fit": ("train", "Train from a config."),
+    "validate": ("train", "Score a checkpoint on the validation split."),
+    "test": ("train", "Score a checkpoint on the test split."),
+    "predict": ("train", "Generate for a data set, over several processes."),
+    "generate": ("generate", "Write text with a checkpoint."),
+    "preview": ("preview", "Show how a file or folder is read."),
+}
+
+
+def usage() -> str:
+    commands = "\n".join(f"  {name:<10}{summary}" for name, (_, summary) in COMMANDS.items())
+    return f"usage: lit-ctg COMMAND [options]\n\n{commands}\n\nlit-ctg COMMAND --help lists a command's options."
+
+
+def main(args: list[str] | None = None) -> None:
+    command, *rest = (sys.argv[1:] if args is None else args) or ["--help"]
+    if command in ("-h", "--help"):
+        print(usage())
+        return
+    log = logging.getLogger("lit_ctg")
+    log.handlers, log.propagate = [logging.StreamHandler()], False
+    log.setLevel(logging.INFO)
+    try:
+        if command not in COMMANDS:
+            raise unknown("command", command, COMMANDS)
+        import_module(f"lit_ctg.cli.{COMMANDS[command][0]}").main(command, rest)
+    except (UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None

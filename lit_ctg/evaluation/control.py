@@ -1,0 +1,34 @@
+"""Does the text have the attribute?"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lit_ctg.evaluation.base import Stats, TextMetric
+from lit_ctg.generation.rows import Result
+from lit_ctg.scoring.classifier import Classifier
+
+
+class ClassRate(TextMetric):
+    """The share of texts that a classifier puts in a class."""
+
+    higher_is_better = True
+    judge: Classifier
+
+    def __init__(self, judge: Classifier, label: str, reads: str = "text") -> None:
+        super().__init__(judge)
+        judge.sides(label)  # an unknown label is refused now
+        self.label, self.reads = label, reads
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"label": self.label, "reads": self.reads}
+
+    def read(self, result: Result) -> Any:
+        return getattr(result, self.reads)
+
+    def measure(self, inputs: list[Any]) -> Sequence[Any]:
+        return self.judge.log_odds(inputs, self.label).tolist()
+
+    def pool(self, stats: Sequence[Stats]) -> float:
+        return float(np.mean(np.concatenate(stats) > 0))

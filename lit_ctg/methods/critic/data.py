@@ -1,0 +1,91 @@
+"""Prompts to roll out from, and the stored rollouts to train on."""
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+
+from lit_ctg.data.loaders import EvaluationBatches, TrainingBatches
+from lit_ctg.data.module import CorpusData
+from lit_ctg.errors import UserError
+from lit_ctg.generation.rows import as_prompts
+from lit_ctg.methods.critic.rollouts import Rollouts
+from lit_ctg.training.shards import Shard, shard_path, shards_in
+
+HELD_OUT = 512  # rollouts for the validation loss, or a twentieth if that is fewer
+
+
+class CriticData(CorpusData):
+    training_options = (*CorpusData.training_options, "stored")
+
+    def __init__(
+        self, prompts: int = 4096, shard_size: int = 256, stored: list[str] | None = None, **data: Any
+    ) -> None:
+        """Configure the data.
+
+        Args:
+            prompts: How many prompts a `sample` stage draws. Each gets `model.generation.num_samples` rollouts.
+            shard_size: Prompts in each file of rollouts. An interruption loses at most one file.
+            stored: The folders of the `sample` stages to train on.
+        """
+        super().__init__(**data)
+        if prompts < 1 or shard_size < 1:
+            raise UserError("data.prompts and data.shard_size must be 1 or more.")
+        self.prompt_count, self.shard_size, self.stored = prompts, shard_size, stored or []
+
+    def sample_dataloader(self, folder: Path) -> EvaluationBatches[Any]:
+        shards = [
+            Shard(
+                shard_path(folder, index),
+                partial(self._draw, min(self.shard_size, self.prompt_count - start)),
+                self.seed,
+            )
+            for index, start in enumerate(range(0, self.prompt_count, self.shard_size))
+        ]
+        return EvaluationBatches(shards, lambda mine: mine[0] if mine else [], batch_size=1)
+
+    def _draw(self, count: int, random: np.random.Generator) -> list[Any]:
+        rows = random.choice(self.corpus.split("train"), count).tolist()
+        return [prompt.content for prompt in as_prompts(self.example(row, random) | {"id": None} for row in rows)]
+
+    @cached_property
+    def shards(self) -> list[Rollouts]:
+        """Memory-mapped, so they may be larger than memory."""
+        paths = [path for folder in self.stored for path in shards_in(Path(folder))]
+        if not paths or not all(shards_in(Path(folder)) for folder in self.stored):
+            raise UserError(
+                f"There are no rollouts in {self.stored}. Set data.stored to the folders of `sample` stages."
+            )
+        shards = [Rollouts(**load_file(path)) for path in paths]
+        if len({shard.states.shape[1:] for shard in shards}) > 1:
+            raise UserError("The stored rollouts differ in shape. Give every stage the same layers and max_new_tokens.")
+        return shards
+
+    @cached_property
+    def _starts(self) -> Any:
+        return np.cumsum([0, *(len(shard.rewards) for shard in self.shards)])
+
+    @property
+    def _trained(self) -> int:
+        return self._starts[-1] - min(HELD_OUT, self._starts[-1] // 20)
+
+    def gather(self, rows: Sequence[int] | Any) -> Rollouts | list[Any]:
+        places = [
+            (self.shards[at], row - self._starts[at])
+            for row in rows
+            for at in [self._starts.searchsorted(row, "right") - 1]
+        ]
+        fields = zip(*([tensor[row] for tensor in shard] for shard, row in places), strict=True)
+        return Rollouts(*map(torch.stack, fields)) if places else []
+
+    def train_dataloader(self) -> TrainingBatches[Any]:
+        return TrainingBatches(np.arange(self._trained), self.gather, self.batch_size, self.seed)
+
+    def val_dataloader(self) -> Any:
+        if self.trainer is None or self.trainer.state.fn != "fit":  # rollouts belong to a run, and prompts to any data
+            return super().val_dataloader()
+        return [super().val_dataloader(), EvaluationBatches(range(self._trained, self._starts[-1]), self.gather, 64)]

@@ -1,0 +1,30 @@
+"""CriticControl's own options for `generate`."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from lit_ctg.generation.settings import Settings
+
+DEFAULT_CANDIDATES = {"fast": 200, "exact": 10}
+
+
+class CriticSettings(Settings):
+    """How a critic steers."""
+
+    rule: Literal["fast", "exact"] = "fast"
+    """`fast` scores the candidates from the current state. `exact` runs the backbone on each, as the paper does."""
+    candidates: int | None = Field(None, ge=0)
+    """How many of the likeliest tokens the critic reweights. By default 200 for `fast` and 10 for `exact`."""
+    exponent: float = 20.0
+    """The power of the critic's ratio at strength 1. The paper's is 1."""
+    max_boost: float | None = Field(6.0, gt=0)
+    """A soft limit, in nats at strength 1, on the change to any token. It keeps a few words from taking over."""
+    centre: bool = True
+    """Compare a candidate with the other candidates. The paper compares it with the text so far."""
+    steer_end: bool = False
+    """Let the critic favour or avoid ending the text, as the paper does. It then tends to cut texts short."""
+
+    @property
+    def candidate_count(self) -> int:
+        return DEFAULT_CANDIDATES[self.rule] if self.candidates is None else self.candidates

@@ -1,0 +1,29 @@
+"""How a critic is fitted to stored rollouts. None of these options changes the rollouts."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from lit_ctg.options import Options
+
+
+class CriticTraining(Options):
+    loss: Literal["cross_entropy", "squared"] = "cross_entropy"
+    """`squared` is the paper's, on scale·R + offset. `cross_entropy` aims at sigmoid(scale·z + offset), for the
+    reward's standard score z."""
+    reward_scale: float = 4.0
+    """See `loss`. A negative scale aims at a low reward."""
+    reward_offset: float = -4.0
+    """See `loss`. Steering fades as V rises above zero, so a lower offset asks for more of the attribute."""
+    gamma: float = Field(1.0, gt=0, le=1)
+    """The discount."""
+    lam: float = Field(0.7, ge=0, le=1)
+    """GAE's lambda: 0 learns from the next state's value, and 1 from the reward alone."""
+    clip: float = Field(0.2, gt=0)
+    """PPO's value clipping, for the `squared` loss."""
+    refresh_steps: int = Field(1, ge=1)
+    """Steps between updates of the frozen values that targets and clipping use."""
+    learning_rate: float = Field(1e-3, gt=0)
+    weight_decay: float = Field(1.0, ge=0)
+    schedule: Literal["linear", "constant"] = "linear"
+    dropout: float = Field(0.2, ge=0, lt=1)

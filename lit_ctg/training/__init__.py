@@ -1,0 +1,1 @@
+"""The base module, checkpoints and staged recipes."""

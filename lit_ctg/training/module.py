@@ -1,0 +1,290 @@
+"""The base of every LightningModule here, and of those that generate text."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar
+
+import torch
+from lightning.pytorch import LightningModule
+from pydantic_core import to_jsonable_python
+from torch import Tensor
+
+from lit_ctg.errors import UserError
+from lit_ctg.evaluation.base import TextMetric
+from lit_ctg.evaluation.catalogue import make_metrics
+from lit_ctg.evaluation.options import Evaluation
+from lit_ctg.files import digest
+from lit_ctg.generation.backbone import LocalBackbone
+from lit_ctg.generation.loop import Stepper
+from lit_ctg.generation.rows import Prompt, PromptLike, Result, Row, as_prompts
+from lit_ctg.generation.settings import Settings
+from lit_ctg.models.hardware import Placement
+from lit_ctg.models.pretrained import Pretrained
+from lit_ctg.scoring.rewards import Reward
+from lit_ctg.training.shards import Shard
+
+FORMAT = 1
+Frozen = TypeVar("Frozen", bound=Pretrained)
+PRECISIONS = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}
+
+
+class Pin(NamedTuple):
+    name: str
+    revision: str
+
+
+_pins: ContextVar[dict[str, Pin] | None] = ContextVar("pins", default=None)
+
+
+@contextmanager
+def pinned(pins: dict[str, Pin]) -> Iterator[None]:
+    """Modules built inside take their pretrained models at a checkpoint's revisions."""
+    token = _pins.set(pins)
+    try:
+        yield
+    finally:
+        _pins.reset(token)
+
+
+class BaseModule(LightningModule):
+    """Checkpoints, reseeding and frozen models. A subclass calls `save_hyperparameters()` with plain arguments."""
+
+    monitor: ClassVar[str] = "val/loss"  # chooses best.ckpt
+    mode: ClassVar[Literal["min", "max"]] = "min"
+    training_options: ClassVar[tuple[str, ...]] = ()  # arguments that do not change what `sample_step` returns
+    registry: ClassVar[dict[str, type[BaseModule]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        BaseModule.registry[cls.class_path()] = cls
+
+    @classmethod
+    def class_path(cls) -> str:
+        return f"{cls.__module__}.{cls.__qualname__}"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.placement = Placement()
+        self.needed: dict[str, Pretrained] = {}  # what a checkpoint cannot do without, by role
+        self.helpers: list[Pretrained] = []  # rewards and judges
+
+    def pretrained(self, role: str, kind: type[Frozen], name: str) -> Frozen:
+        """A frozen model that the trained weights belong to. Checkpoints name its revision."""
+        pin = (_pins.get() or {}).get(role)
+        self.needed[role] = model = kind(name, pin.revision if pin and pin.name == name else None)
+        if pin:
+            _check_same(model, pin)
+        return model
+
+    def helper(self, kind: type[Frozen], name: str) -> Frozen:
+        """A frozen model for training or judging. It is fetched on first use, so `generate` never needs it."""
+        for model in (*self.needed.values(), *self.helpers):
+            if isinstance(model, kind) and model.name == name:
+                return model
+        self.helpers.append(added := kind(name, placement=self.placement))
+        return added
+
+    def check(self) -> dict[str, str]:
+        """Refuse bad options before any long work. Returns the revisions of the models that training reads."""
+        return {role: model.revision for role, model in self.needed.items()}
+
+    def place(self, device: str = "auto", dtype: str = "float32") -> Self:
+        """Move to a device. Frozen models take `dtype`; trained weights never go below float32."""
+        self._place_frozen(Placement.named(device, dtype))
+        return self.to(self.placement.device, torch.promote_types(self.placement.dtype, torch.float32))
+
+    def _place_frozen(self, placement: Placement) -> None:
+        self.placement = placement
+        for model in (*self.needed.values(), *self.helpers):
+            model.place(placement)
+
+    def setup(self, stage: str) -> None:
+        dtype = PRECISIONS.get(str(self.trainer.precision).partition("-")[0], torch.float32)
+        self._place_frozen(Placement(self.trainer.strategy.root_device, dtype))
+
+    @property
+    def seed(self) -> int:
+        return int(os.environ.get("PL_GLOBAL_SEED", "0"))
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        # Lightning does not checkpoint random state. Deriving it from the step makes resuming exact.
+        position = (self.global_step, batch_idx % self.trainer.accumulate_grad_batches, self.global_rank)
+        torch.manual_seed(int(digest(self.seed, *position)[:15], 16))
+
+    def on_before_backward(self, loss: Tensor) -> None:
+        if not loss.isfinite():
+            raise UserError(f"The loss is not finite at step {self.global_step}. Lower the learning rate.")
+
+    def adamw(self, learning_rate: float, weight_decay: float = 0.0, decay: bool = True) -> Any:
+        """AdamW, with 5% warm-up and then a linear fall to zero over `max_epochs`. `max_steps` only cuts that short."""
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        can_fuse = not (self.trainer.gradient_clip_val and self.trainer.precision == "16-mixed")
+        optimizer = torch.optim.AdamW(trained, learning_rate, weight_decay=weight_decay, fused=can_fuse)
+        if not decay:
+            return optimizer
+
+        trainer: Any = self.trainer
+        # Not `estimated_stepping_batches`, which starts the loader before a checkpoint has restored it.
+        batches, limit = len(trainer.datamodule.train_dataloader()), trainer.limit_train_batches
+        batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
+        total = (trainer.max_epochs or 0) * math.ceil(batches / trainer.accumulate_grad_batches)
+        total = total if total > 0 else trainer.max_steps
+
+        def factor(step: int) -> float:
+            return min((step + 1) / (0.05 * total), max(0, total - step) / (0.95 * total), 1) if total > 0 else 1
+
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def sample_step(self, shard: Shard) -> dict[str, Tensor]:
+        """One shard of a `sample` stage."""
+        raise UserError(f"{type(self).__name__} has nothing to sample. Remove `run: sample` from this stage.")
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        pins = {role: [model.name, model.revision] for role, model in self.needed.items()}
+        checkpoint["lit_ctg"] = {"format": FORMAT, "class_path": self.class_path(), "pretrained": pins}
+        checkpoint["hyper_parameters"] = to_jsonable_python(dict(self.hparams))
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        for role, pin in checkpoint["lit_ctg"]["pretrained"].items():
+            if role in self.needed:
+                _check_same(self.needed[role], Pin(*pin))
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, map_location: Any = None, **options: Any) -> Any:  # type: ignore[override]
+        from lit_ctg.training.checkpoints import load_module
+
+        return load_module(checkpoint_path, **options).place(str(map_location or "cpu"))
+
+
+def _check_same(model: Pretrained, pin: Pin) -> None:
+    if model.revision != pin.revision:
+        raise UserError(
+            f"The checkpoint was trained with {pin.name} at revision {pin.revision}, and {model.name} is another "
+            "model now. Use the one that it was trained with, or train again."
+        )
+
+
+class Controller(BaseModule):
+    """A module that generates. A method overrides `stepper`; validation, testing and prediction come with it."""
+
+    reward: Reward | None = None  # what it was trained against, for the `training_scorer` metric
+    takes_control: ClassVar[bool] = False
+
+    def __init__(self, backbone: str, generation: Settings, evaluation: Evaluation) -> None:
+        super().__init__()
+        self.backbone = self.pretrained("backbone", LocalBackbone, backbone)
+        self.generation, self.evaluation = generation, evaluation
+
+    def stepper(self, settings: Settings) -> Stepper:
+        """Drives one batch, each row at its own `strength`."""
+        return self.backbone.stepper()
+
+    def check_settings(self, settings: Settings) -> None:
+        """Refuse what this checkpoint cannot do."""
+
+    def describe(self, settings: Settings) -> dict[str, Any]:
+        """What the settings mean in absolute terms, saved beside the output."""
+        return {}
+
+    def provenance(self, **options: Any) -> dict[str, Any]:
+        """All that decides a text, apart from the trained weights."""
+        settings = self.generation.replace(**options)
+        return {
+            "method": type(self).__name__,
+            "backbone": self.backbone.name,
+            "revision": self.backbone.revision,
+            "dtype": self.placement.dtype_name,
+            "reward": self.reward and self.reward.model_dump(),
+            **settings.model_dump(),
+            **self.describe(settings),
+        }
+
+    def generate(
+        self, prompts: str | Iterable[PromptLike | Prompt], control: str | None = None, **options: Any
+    ) -> list[Result]:
+        """One result for each prompt, sample and strength, in that order. `options` are those of the shell."""
+        rows = self.rows(prompts, control, **options)
+        for _ in self.write(rows):
+            pass
+        return [row.result() for row in rows]
+
+    def stream(
+        self, prompts: str | Iterable[PromptLike | Prompt], control: str | None = None, **options: Any
+    ) -> Iterator[Result]:
+        """Pieces of text as they are written. Joined by id, sample and strength, they are what `generate` gives."""
+        return _pieces(self.write(self.rows(prompts, control, **options), streaming=True))
+
+    def rows(
+        self, prompts: str | Iterable[PromptLike | Prompt], control: str | None = None, **options: Any
+    ) -> list[Row]:
+        """Check everything, and do no work yet."""
+        settings = self.generation.replace(**options)
+        self.check_settings(settings)
+        checked = as_prompts([prompts] if isinstance(prompts, str) else prompts, control)
+        if not self.takes_control and any(prompt.control for prompt in checked):
+            raise UserError(f"This {type(self).__name__} has one fixed aim and takes no control text. Leave it out.")
+        return self.backbone.rows(checked, settings)
+
+    def write(self, rows: Sequence[Row], streaming: bool = False) -> Iterator[Row]:
+        """Fill in the rows, yielding each as it finishes."""
+        if not any(row.strength for row in rows):
+            return self.backbone.write(rows, streaming=streaming)
+        return self.backbone.write(rows, lambda: self.stepper(rows[0].settings), streaming)
+
+    def warm_up(self) -> None:
+        """Load now whatever the first text would wait for."""
+        self.generate("", strength=1, max_new_tokens=1, num_samples=1, chat=False)
+
+    def make_metrics(self) -> dict[str, TextMetric]:
+        evaluation = self.evaluation.with_defaults(self.reward, perplexity_model=self.backbone.name)
+        return make_metrics(evaluation, self.helper)
+
+    def check(self) -> dict[str, str]:
+        self.make_metrics()
+        return super().check()
+
+    def on_validation_start(self) -> None:
+        self.metrics = {name: metric.to(self.device) for name, metric in self.make_metrics().items()}
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        results = self.generate(batch, strength=self.generation.strength[-1], truncate=True)
+        for metric in self.metrics.values():
+            metric.update(results)
+
+    def on_validation_epoch_end(self) -> None:
+        prefix = "test" if self.trainer.testing else "val"
+        for name, metric in self.metrics.items():  # `compute` gathers every process's texts
+            self.log(f"{prefix}/{name}", metric.compute().float(), sync_dist=True)
+
+    def on_test_start(self) -> None:
+        self.on_validation_start()
+
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.validation_step(batch, batch_idx, dataloader_idx)
+
+    def on_test_epoch_end(self) -> None:
+        self.on_validation_epoch_end()
+
+    def predict_step(self, batch: Any, batch_idx: int = 0) -> list[Result] | None:
+        if isinstance(batch, Shard):
+            batch.fill(self.sample_step)
+            return None
+        return self.generate(batch)
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        is_text = isinstance(batch, Shard) or (isinstance(batch, list) and all(isinstance(x, Prompt) for x in batch))
+        return batch if is_text else super().transfer_batch_to_device(batch, device, dataloader_idx)
+
+
+def _pieces(rows: Iterator[Row]) -> Iterator[Result]:
+    sent: dict[Row, int] = {}
+    for row in rows:
+        yield replace(row.result(), text=row.text[sent.get(row, 0) :])
+        sent[row] = len(row.text)

@@ -1,0 +1,90 @@
+"""A config file as a list of stages, each an ordinary LightningCLI config."""
+
+import re
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lit_ctg.errors import UserError, unknown
+from lit_ctg.files import configs_folder
+
+SECTIONS = ("model", "data", "trainer", "checkpoint", "seed_everything")
+STAGE_KEYS = ("name", "run", "init_from")
+Config = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    stages: list[Config]  # each holds the file's top level, with the stage's own entries merged in
+    overrides: dict[str, str]  # from the command line
+
+    @classmethod
+    def read(cls, names: list[str], overrides: dict[str, str] | None = None) -> "Recipe":
+        """Later files add to earlier ones."""
+        if not names:
+            raise UserError(f"Give --config: a YAML file, or one of {', '.join(shipped_configs())}.")
+        config: Config = reduce(merge, map(_read, names), {})
+        entries = config.pop("stages", None) or [{"name": "train"}]
+        if not isinstance(entries, list):
+            raise UserError("`stages` must be a list, with a name for each stage.")
+        stages = [merge(config, _checked(entry, (*SECTIONS, *STAGE_KEYS), "A stage")) for entry in entries]
+        stage_names = [str(stage.get("name", "")) for stage in stages]
+        if len(set(stage_names)) < len(stages) or not all(re.fullmatch(r"\w[\w-]*", name) for name in stage_names):
+            raise UserError("Give each stage its own name, made of letters, digits, _ and -.")
+        for stage in stages:
+            if stage.setdefault("run", "fit") not in ("fit", "sample"):
+                raise unknown("kind of stage", str(stage["run"]), ("fit", "sample"))
+        for key in overrides or {}:
+            if key.startswith("stages.") and key.split(".")[1] not in stage_names:
+                raise unknown("stage", key.split(".")[1], stage_names)
+        path = find_config(names[-1]).resolve()
+        is_shipped = path.is_relative_to(configs_folder().resolve())
+        name = "-".join(path.relative_to(configs_folder().resolve()).with_suffix("").parts) if is_shipped else path.stem
+        return cls(name, stages, overrides or {})
+
+
+def shipped_configs() -> list[str]:
+    folder = configs_folder()
+    return sorted(path.relative_to(folder).with_suffix("").as_posix() for path in folder.rglob("*.yaml"))
+
+
+def find_config(name: str) -> Path:
+    short = name.removeprefix("configs/").removesuffix(".yaml")
+    if Path(name).is_file():
+        return Path(name)
+    if short not in shipped_configs():
+        raise unknown("config", name, shipped_configs())
+    return configs_folder() / f"{short}.yaml"
+
+
+def _read(name: str) -> Config:
+    try:
+        config = yaml.safe_load(find_config(name).read_bytes())
+    except yaml.YAMLError as error:
+        raise UserError(f"{name} is not valid YAML: {' '.join(str(error).split())}") from None
+    return _checked(config, (*SECTIONS, "stages", "init_from"), name)
+
+
+def _checked(config: Any, keys: tuple[str, ...], what: str) -> Config:
+    if not isinstance(config, dict):
+        raise UserError(f"{what} must be a mapping with keys such as model, data and trainer.")
+    for key in config.keys() - set(keys):
+        raise unknown("config key", str(key), keys)
+    for key in ("model", "data"):  # `init_args` may be left implicit
+        if isinstance(section := config.get(key), dict):
+            bare = {name: section.pop(name) for name in section.keys() - {"class_path", "init_args", "dict_kwargs"}}
+            section["init_args"] = (section.get("init_args") or {}) | bare
+    return config
+
+
+def merge(base: Any, update: Any) -> Any:
+    """Mappings merge key by key, except that naming another class starts afresh."""
+    if not (isinstance(base, dict) and isinstance(update, dict)):
+        return update
+    if "class_path" in base and update.get("class_path", base["class_path"]) != base["class_path"]:
+        return update
+    return base | {key: merge(base.get(key), value) for key, value in update.items()}

@@ -1,0 +1,171 @@
+"""Running a recipe in its folder."""
+
+import gc
+import logging
+from itertools import chain, count
+from pathlib import Path
+from typing import Any
+
+import yaml
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_only
+
+from lit_ctg.errors import UserError
+from lit_ctg.files import write_json, write_text
+from lit_ctg.generation.outputs import write_results
+from lit_ctg.generation.rows import Result
+from lit_ctg.training import checkpoints
+from lit_ctg.training.module import Controller, pinned
+from lit_ctg.training.plan import Step, plan
+from lit_ctg.training.recipe import Recipe
+from lit_ctg.training.stage import Stage, parse_stages
+
+log = logging.getLogger(__name__)
+say = rank_zero_only(log.info)
+
+
+def dump(stages: list[Stage]) -> str:
+    """The recipe with every value filled in, ready for `--config`."""
+    entries = [
+        {"name": stage.name, "run": stage.kind, "init_from": stage.init_from, **stage.config} for stage in stages
+    ]
+    return yaml.safe_dump({"stages": entries}, sort_keys=False, allow_unicode=True)
+
+
+def _checkpoint_path(root: Path, name: str) -> Path:
+    return root / "checkpoints" / f"{name}.ckpt" if name in ("last", "best") else Path(name)
+
+
+def fit(recipe: Recipe, ckpt_path: str | None = None, init_from: str | None = None) -> None:
+    stages = parse_stages(recipe)
+    root = stages[0].root
+    given = None if ckpt_path in (None, "last") else _checkpoint_path(root, str(ckpt_path))
+    is_own = ckpt_path == "last" or (given is not None and given.resolve().is_relative_to(root.resolve()))
+    if not is_own and any((root / name).exists() for name in ("config.yaml", "checkpoints", "stages")):
+        raise UserError(
+            f"{root} holds a run. Go on with --ckpt_path last, or choose another --trainer.default_root_dir."
+        )
+    if init_from:
+        trained = checkpoints.class_of(checkpoints.read(init_from))
+        fitting = [s for s in stages if not s.init_from and issubclass(s.module_class, trained)]
+        if not fitting:
+            raise UserError(f"{init_from} holds a {trained.__name__}, which this config does not train.")
+        for stage in fitting:
+            stage.init_from = init_from
+    sources = [given, init_from, *(stage.checkpoints / "last.ckpt" for stage in stages if is_own)]
+    source = next((path for path in sources if path and (path == given or Path(path).exists())), None)
+    with pinned(checkpoints.pins_of(checkpoints.read(source)) if source else {}):
+        steps = plan(stages)
+    if given:
+        checkpoints.load_weights(stages[-1].module, checkpoints.read(given))
+        steps[-1].action = "resume"
+    config = dump(stages)
+    for number, step in enumerate(steps, start=1):
+        note = {"skip": "done already", "resume": "resuming", "redo": f"again, as {step.reason}"}.get(step.action)
+        say(f"Stage {number} of {len(steps)}: {step.stage.name}" + (f" ({note})" if note else ""))
+        if step.action != "skip":
+            _run(step, config, given if step is steps[-1] else None)
+        del step.stage.built  # frees its models
+        gc.collect()
+    if stages[-1].kind == "fit" and (last := stages[-1].checkpoints / "last.ckpt").exists():
+        say(f"Done. The checkpoint is {last}")
+
+
+class _Opening(Callback):
+    """Prepares a stage's folder. It runs once all processes are up, and so after each has made its plan."""
+
+    def __init__(self, step: Step, config: str) -> None:
+        self.step, self.config = step, config
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        trainer.strategy.barrier()
+        if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            if self.step.action == "redo":
+                _set_aside(self.step.stage)
+            write_text(self.step.stage.root / "config.yaml", self.config)
+            write_json(self.step.path, self.step.record | {"done": False})
+        trainer.strategy.barrier()
+
+
+def _set_aside(stage: Stage) -> None:
+    """Outdated results are moved, never deleted."""
+    aside = next(path for n in count(1) if not (path := stage.root / "replaced" / f"{stage.name}-{n}").exists())
+    aside.mkdir(parents=True)
+    # The record goes last: until it has gone, a restart still sees that the stage is outdated.
+    for folder in (stage.checkpoints, stage.folder):
+        if folder.exists():
+            folder.rename(aside / folder.name)
+    log.info("Its earlier results are now in %s", aside)
+
+
+def _run(step: Step, config: str, given: Path | None) -> None:
+    stage = step.stage
+    last = stage.checkpoints / "last.ckpt"
+    resume = given or (last if step.action == "resume" and last.exists() else None)
+    if stage.init_from and not resume:
+        checkpoints.load_weights(stage.module, checkpoints.read(stage.resolve(stage.init_from)))
+    if stage.kind == "sample":
+        trainer = stage.trainer(_Opening(step, config), logger=False, limit_predict_batches=None, inference_mode=False)
+        trainer.predict(stage.module, stage.data.sample_dataloader(stage.folder), return_predictions=False)
+    else:
+        trainer = stage.trainer(_Opening(step, config), _Closing(stage.checkpoints, resume))
+        trainer.fit(stage.module, datamodule=stage.data, ckpt_path=resume, weights_only=True)
+    trainer.strategy.barrier()
+    if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+        write_json(step.path, step.record | {"done": True})
+    trainer.strategy.barrier()
+
+
+class _Closing(Callback):
+    """Where a resumed stage had no step left to train, its checkpoint still takes the new options."""
+
+    def __init__(self, folder: Path, resumed: Path | None) -> None:
+        self.last, self.resumed = folder / "last.ckpt", resumed
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.resumed and trainer.is_global_zero:
+            checkpoint = checkpoints.read(self.resumed)
+            if checkpoint["global_step"] == trainer.global_step:
+                pl_module.on_save_checkpoint(checkpoint)
+                checkpoints.write(checkpoint, self.last)
+
+
+def final_stage(recipe: Recipe, ckpt_path: str | None) -> Stage:
+    """The recipe's last stage, with the checkpoint's weights."""
+    stage = parse_stages(recipe)[-1]
+    if ckpt_path:
+        checkpoint = checkpoints.read(_checkpoint_path(stage.root, ckpt_path))
+        with pinned(checkpoints.pins_of(checkpoint)):
+            checkpoints.load_weights(stage.module, checkpoint)
+    elif any(True for _ in stage.module.parameters()):
+        raise UserError(
+            f"A {type(stage.module).__name__} must be trained. Run fit with this config, then give --ckpt_path."
+        )
+    return stage
+
+
+def evaluate(command: str, recipe: Recipe, ckpt_path: str | None, output: str | None = None) -> None:
+    """validate, test or predict."""
+    stage = final_stage(recipe, ckpt_path)
+    trainer = stage.trainer(logger=False, enable_checkpointing=False, inference_mode=False)
+    if command != "predict":
+        getattr(trainer, command)(stage.module, datamodule=stage.data)
+        return
+    path = Path(output) if output else stage.root / "predictions.jsonl"
+    if not isinstance(stage.module, Controller):
+        raise UserError(f"A {type(stage.module).__name__} does not generate text.")
+    if path.exists():
+        raise UserError(f"{path} exists. Choose another --output, or delete it.")
+    prompts = stage.data.predict_prompts
+    stage.module.rows(prompts)  # refuses a bad prompt before any work
+    batches: Any = trainer.predict(stage.module, datamodule=stage.data, return_predictions=True)
+    results = _gather(trainer, list(chain.from_iterable(batches)))
+    if trainer.is_global_zero:
+        position = {prompt.id: at for at, prompt in enumerate(prompts)}
+        write_results(path, sorted(results, key=lambda result: position[result.id]), stage.module.provenance())
+        say(f"Wrote {len(results):,} texts to {path}")
+
+
+def _gather(trainer: Trainer, results: list[Result]) -> list[Result]:
+    sent = (trainer.strategy.broadcast(results, src=rank) for rank in range(trainer.world_size))
+    return list(chain.from_iterable(sent))

@@ -1,0 +1,38 @@
+"""Long sampling, done in pieces that are shared among processes and survive an interruption."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.torch import save_file
+from torch import Tensor
+
+from lit_ctg.files import atomic, digest
+from lit_ctg.generation.rows import Prompt
+
+
+class Shard:
+    """Its content depends on its name and the seed alone, never on which process samples it."""
+
+    def __init__(self, path: Path, prompts: Callable[[np.random.Generator], list[Any]], seed: int) -> None:
+        self.path, self._prompts = path, prompts
+        self.name = f"{path.parent.name}/{path.stem}"
+        self.random = np.random.default_rng(int(digest(seed, self.name), 16))
+
+    def prompts(self) -> list[Prompt]:
+        return [Prompt(f"{self.name}/{index}", text) for index, text in enumerate(self._prompts(self.random))]
+
+    def fill(self, sample: Callable[["Shard"], dict[str, Tensor]]) -> None:
+        if not self.path.exists():
+            tensors = {name: tensor.cpu().contiguous() for name, tensor in sample(self).items()}
+            with atomic(self.path) as draft:
+                save_file(tensors, draft)
+
+
+def shard_path(folder: Path, index: int) -> Path:
+    return folder / f"shard-{index:05}.safetensors"
+
+
+def shards_in(folder: Path) -> list[Path]:
+    return sorted(folder.glob("shard-*.safetensors"))

@@ -1,0 +1,202 @@
+"""One stage of a recipe: LightningCLI parses its config and builds its module, data and trainer."""
+
+import json
+import logging
+import re
+import warnings
+from functools import cached_property
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+import transformers
+import yaml
+from jsonargparse import ArgumentError, ArgumentParser, Namespace
+from lightning.pytorch import Callback, Trainer, seed_everything
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from pydantic import ValidationError
+
+from lit_ctg.data.module import CorpusData
+from lit_ctg.errors import UserError, first_line, unknown
+from lit_ctg.models.hardware import has_fast_bfloat16
+from lit_ctg.options import explain
+from lit_ctg.training.checkpoints import Checkpointer, SafeCheckpointIO, Saving
+from lit_ctg.training.module import BaseModule
+from lit_ctg.training.recipe import SECTIONS, Config, Recipe
+
+TRAINER_DEFAULTS = {"num_sanity_val_steps": 0, "enable_model_summary": False, "log_every_n_steps": 10}
+NOISE = (
+    ".*LeafSpec",
+    ".*the logging interval",
+    ".*in eval mode",
+    "predict returned None",
+    ".*transfer_batch_to_device",
+)
+BOILERPLATE = r"Union subtypes|Subtypes:|Errors:|Given value|NoneType|further information|class_path .*:$"
+
+
+class StageCLI(LightningCLI):
+    """Parses only. Building waits until the whole recipe has been checked."""
+
+    def __init__(self, args: list[str]) -> None:
+        super().__init__(
+            BaseModule,
+            CorpusData,
+            args=args,
+            run=False,
+            subclass_mode_model=True,
+            subclass_mode_data=True,
+            save_config_callback=None,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+            seed_everything_default=0,
+            trainer_defaults=TRAINER_DEFAULTS,
+            parser_kwargs={"exit_on_error": False},
+        )
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--checkpoint", type=Saving, default=Saving())
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self.config = parser.parse_args(args)
+
+    def instantiate_classes(self) -> None:
+        pass
+
+
+def _parse(config: Config, overrides: dict[str, str]) -> StageCLI:
+    sections = json.dumps({key: value for key, value in config.items() if key in SECTIONS}, default=str)
+    try:
+        return StageCLI([f"--config={sections}", *(f"--{key}={value}" for key, value in overrides.items())])
+    except ArgumentError as error:
+        lines = [line.strip(" -") for line in str(error).splitlines() if not re.search(BOILERPLATE, line)]
+        raise UserError(f"Bad option: {' '.join(lines)[:400]}") from None
+
+
+def _keys(config: Any, prefix: str = "") -> set[str]:
+    if not isinstance(config, dict):
+        return set()
+    named = {(prefix if key == "init_args" else f"{prefix}{key}."): value for key, value in config.items()}
+    return {key[:-1] for key in named}.union(*(_keys(value, key) for key, value in named.items()))
+
+
+class Stage:
+    def __init__(self, config: Config, overrides: dict[str, str], recipe_name: str) -> None:
+        self.name, self.kind, self.init_from = config["name"], config["run"], config.get("init_from")
+        self.cli = _parse(config, overrides)
+        self.config = yaml.safe_load(self.cli.parser.dump(self.cli.config, skip_unset=False))
+        trainer = self.config["trainer"]
+        trainer["default_root_dir"] = trainer["default_root_dir"] or f"runs/{recipe_name}"
+        self.root = Path(trainer["default_root_dir"]).expanduser()
+        self.folder = self.root / "stages" / self.name
+        self.checkpoints = self.folder / "checkpoints"
+
+    def resolve(self, value: Any) -> Any:
+        """`${stages}` stands for RUN/stages, through which a stage names an earlier one's results."""
+        if isinstance(value, list):
+            return [self.resolve(item) for item in value]
+        return value.replace("${stages}", str(self.folder.parent)) if isinstance(value, str) else value
+
+    @cached_property
+    def built(self) -> Namespace:
+        config = self.cli.config.clone()
+        for key, value in list(config.items()):
+            config[key] = self.resolve(value)
+        seed_everything(self.config["seed_everything"], workers=True, verbose=False)
+        try:
+            return self.cli.parser.instantiate(config)
+        except ValueError as error:  # jsonargparse wraps what a constructor raises
+            cause: BaseException | None = error
+            while cause is not None and not isinstance(cause, UserError | ValidationError):
+                cause = cause.__cause__
+            if cause is None:
+                raise
+            raise UserError(explain(cause) if isinstance(cause, ValidationError) else str(cause)) from None
+
+    @property
+    def module_class(self) -> type:
+        return resolve_name(self.config["model"]["class_path"])
+
+    @property
+    def module(self) -> Any:
+        return self.built.model
+
+    @property
+    def data(self) -> CorpusData:
+        return self.built.data
+
+    def trainer(self, *callbacks: Callback, **forced: Any) -> Trainer:
+        seed_everything(self.config["seed_everything"], workers=True, verbose=False)
+        options: Config = dict(vars(self.built.trainer), default_root_dir=self.root, **forced)
+        options["precision"] = options["precision"] or default_precision(str(options["accelerator"]))
+        options["callbacks"] = [*callbacks, *_listed(options["callbacks"])]
+        if options["enable_checkpointing"] is not False:
+            options["callbacks"].append(Checkpointer(self.checkpoints, self.built.checkpoint))
+        options["plugins"] = [SafeCheckpointIO(), *_listed(options["plugins"])]
+        if options["logger"] in (None, True):
+            options["logger"] = CSVLogger(self.root / "logs", name=self.name)
+        try:
+            return Trainer(**options)
+        except (MisconfigurationException, ValueError) as error:
+            raise UserError(f"Bad trainer option: {first_line(error)}") from None
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def default_precision(accelerator: str) -> str:
+    on_gpu = accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available()
+    return "bf16-mixed" if has_fast_bfloat16(torch.device("cuda" if on_gpu else "cpu")) else "32-true"
+
+
+def quieten() -> None:
+    """Hide the libraries' banners, which would repeat at every stage."""
+    transformers.logging.disable_progress_bar()
+    for name in ("lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.seed"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    for message in NOISE:
+        warnings.filterwarnings("ignore", message=message)
+
+
+def parse_stages(recipe: Recipe) -> list[Stage]:
+    """An option on the command line goes to every stage that has it. One that none has is an error."""
+    quieten()
+    stages, known = [], set()
+    for config in recipe.stages:
+        prefix = f"stages.{config['name']}."
+        # A class chosen on the command line decides which options there are.
+        classes = {key: value for key, value in recipe.overrides.items() if key in ("model", "data")}
+        plain = Stage(config, classes, recipe.name)
+        keys = _keys(plain.config)
+        known |= keys | {prefix + key for key in keys}
+        shared = {key: value for key, value in recipe.overrides.items() if _has(keys, key)}
+        own = {key.removeprefix(prefix): value for key, value in recipe.overrides.items() if key.startswith(prefix)}
+        own = {key: value for key, value in own.items() if _has(keys, key)}
+        stages.append(Stage(config, shared | own, recipe.name) if shared or own else plain)
+    for key in recipe.overrides:
+        if not _has(known, key):
+            raise unknown(
+                "option", f"--{key}", (f"--{name}" for name in known if name.split(".")[0] == key.split(".")[0])
+            )
+    if len({stage.root for stage in stages}) > 1:
+        raise UserError("The stages name different folders. Set trainer.default_root_dir once, for all.")
+    stages[-1].checkpoints = stages[-1].root / "checkpoints"
+    return stages
+
+
+def _has(keys: set[str], key: str) -> bool:
+    key = key.replace(".init_args", "").removesuffix("+")
+    # Below the trainer's options lie other classes' options, which LightningCLI checks.
+    return key in keys or (key.startswith("trainer.") and ".".join(key.split(".")[:2]) in keys)
+
+
+def print_help(recipe: Recipe, section: str) -> None:
+    class_path = recipe.stages[-1].get(section, {}).get("class_path")
+    parser = ArgumentParser(usage=f"lit-ctg fit --{section}.OPTION VALUE", add_help=False)
+    owner = resolve_name(class_path) if class_path else {"checkpoint": Saving}.get(section, Trainer)
+    parser.add_class_arguments(owner, section)
+    parser.print_help()

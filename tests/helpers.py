@@ -1,0 +1,105 @@
+import contextlib
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+
+from lit_ctg.cli.main import main
+
+ROOT = Path(__file__).parents[1]
+
+
+def cli(*args):
+    """Run the real command line in this process, and return what it printed."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        main([str(arg) for arg in args])
+    return printed.getvalue()
+
+
+def refusal(*args):
+    """The short error that a command ends with."""
+    with contextlib.redirect_stderr(io.StringIO()) as printed, pytest.raises(SystemExit) as stop:
+        cli(*args)
+    message = printed.getvalue().rpartition("error: ")[2]
+    assert stop.value.code == 2
+    assert len(message) < 700
+    assert "Traceback" not in printed.getvalue()
+    return message
+
+
+def shell(*args, check=True, cwd=ROOT, **environment):
+    command = [sys.executable, "-m", "lit_ctg", *map(str, args)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=os.environ | environment, timeout=300)
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+def flags(options):
+    return [f"--{key}={value}" for key, value in options.items()]
+
+
+def tiny_recipe(config, models, data, run, **changes):
+    """Arguments that shrink a shipped config. Every trainable config joins the shared tests through this."""
+    options = {
+        "config": config,
+        "model.backbone": models.gpt2,
+        "model.generation.max_new_tokens": 6,
+        "data.path": data,
+        "data.batch_size": 8,
+        "data.eval_prompts": 5,
+        "trainer.default_root_dir": run,
+        "trainer.max_epochs": 2,
+        "trainer.precision": "32-true",
+        "trainer.accelerator": "cpu",
+        "trainer.enable_progress_bar": "false",
+    }
+    if config == "quickstart" or config.startswith("critic/"):
+        options |= {
+            "model.reward.classifier": models.sentiment,
+            "model.width": 16,
+            "data.prompts": 20,
+            "data.shard_size": 8,
+        }
+    if config.endswith("published"):
+        options |= {"model.fitting.refresh_steps": 4}
+    return flags(options | changes)
+
+
+def rows_of(path):
+    return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def weights(run):
+    return torch.load(Path(run) / "checkpoints" / "last.ckpt", weights_only=True)["state_dict"]
+
+
+def assert_same_weights(run, other):
+    torch.testing.assert_close(weights(run), weights(other), rtol=0, atol=0)
+
+
+class CrashError(Exception):
+    pass
+
+
+class Crash(Callback):
+    """Stops the last stage before the step in CRASH_AT: by SIGKILL where CRASH_HARD is set."""
+
+    def on_train_batch_start(self, trainer, *_):
+        is_last_stage = trainer.checkpoint_callback.last.parents[1] == Path(trainer.default_root_dir)
+        if is_last_stage and str(trainer.global_step) == os.environ.get("CRASH_AT"):
+            if os.environ.get("CRASH_HARD"):
+                trainer.strategy.barrier()
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise CrashError

@@ -1,0 +1,83 @@
+"""What every trainable config must do. A new one joins by being shipped."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import lit_ctg
+from lit_ctg.training.recipe import Recipe, shipped_configs
+from tests.helpers import CrashError, assert_same_weights, cli, shell, tiny_recipe
+
+TRAINABLE = [name for name in shipped_configs() if "trainer" in Recipe.read([name]).stages[-1]]
+CRASHING = {"trainer.callbacks": "tests.helpers.Crash", "checkpoint.every_n_train_steps": 1}
+
+
+@pytest.mark.parametrize("config", TRAINABLE)
+@pytest.mark.parametrize("moment", ["between stages", "mid-epoch", "after an epoch's last batch", "in the last epoch"])
+def test_a_resumed_run_equals_an_unbroken_one(config, moment, trained, models, reviews, tmp_path, monkeypatch):
+    unbroken = trained(config)
+    epoch = torch.load(unbroken)["global_step"] // 2
+    step = {"between stages": 0, "mid-epoch": 1, "after an epoch's last batch": epoch, "in the last epoch": epoch + 1}[
+        moment
+    ]
+    args = ["fit", *tiny_recipe(config, models, reviews, tmp_path, **CRASHING), "--ckpt_path", "last"]
+    monkeypatch.setenv("CRASH_AT", str(step))
+    with pytest.raises(CrashError):
+        cli(*args)
+    monkeypatch.delenv("CRASH_AT")
+    cli(*args)
+    assert_same_weights(tmp_path, unbroken.parents[1])
+
+
+@pytest.mark.parametrize("config", [name for name in TRAINABLE if name != "quickstart"])
+def test_two_processes_train_and_resume_after_sigkill(config, models, reviews, tmp_path):
+    def fit(run, **environment):
+        two = {"trainer.devices": 2, "trainer.precision": "bf16-mixed", "data.batch_size": 4}
+        args = tiny_recipe(config, models, reviews, tmp_path / run, **CRASHING, **two)
+        return shell("fit", *args, "--ckpt_path", "last", check=not environment, **environment)
+
+    fit("unbroken")
+    assert fit("killed", CRASH_AT="2", CRASH_HARD="1").returncode == -9
+    assert torch.load(tmp_path / "killed" / "checkpoints" / "last.ckpt")["global_step"] == 2
+    fit("killed")
+    assert_same_weights(tmp_path / "killed", tmp_path / "unbroken")
+
+
+def test_two_processes_sample_score_and_predict_what_one_does(checkpoint, models, reviews, tmp_path):
+    two = tiny_recipe("critic/sentiment", models, reviews, tmp_path, **{"trainer.devices": 2})
+    shell("fit", *two)
+    shards = sorted(checkpoint.parents[1].glob("stages/plain-rollouts/*.safetensors"))
+    assert len(shards) == 3  # which two processes cannot share equally
+    for shard in shards:
+        torch.testing.assert_close(load_file(tmp_path / shard.relative_to(checkpoint.parents[1])), load_file(shard))
+
+    def table(printed):
+        return [line.split() for line in printed.splitlines() if "test/" in line]
+
+    tested = table(shell("test", *two, "--ckpt_path", checkpoint, "--trainer.enable_progress_bar=true").stdout)
+    alone = table(cli("test", *two, "--ckpt_path", checkpoint, "--trainer.devices=1"))
+    assert len(alone) == 3
+    assert [float(row[-2]) for row in tested] == pytest.approx([float(row[-2]) for row in alone], rel=1e-4)
+
+    prompts = tmp_path / "prompts.txt"
+    prompts.write_text("The film\nThe hotel number\nA\n")
+    shell("predict", *two, "--ckpt_path", checkpoint, "--data.path", prompts)
+    cli("generate", "--ckpt_path", checkpoint, "--input", prompts, "--output", tmp_path / "alone.jsonl")
+    assert (tmp_path / "predictions.jsonl").read_bytes() == (tmp_path / "alone.jsonl").read_bytes()
+
+
+def test_accumulated_gradients_and_a_raised_step_limit_resume_exactly(models, reviews, tmp_path):
+    def fit(run, *more):
+        options = {"trainer.accumulate_grad_batches": 3, "trainer.max_epochs": 4}
+        cli(
+            "fit",
+            *tiny_recipe("critic/sentiment", models, reviews, tmp_path / run, **options),
+            "--ckpt_path=last",
+            *more,
+        )
+
+    fit("unbroken")
+    fit("stopped", "--stages.critic.trainer.max_steps=5")
+    fit("stopped")
+    assert_same_weights(tmp_path / "stopped", tmp_path / "unbroken")
+    assert lit_ctg.load(tmp_path / "stopped" / "checkpoints" / "best.ckpt").generate("The")[0].finish_reason
