@@ -12,7 +12,7 @@ data:
   class_path: lit_ctg.methods.critic.data.CriticData
   init_args:
     path: shipped:quickstart-prompts.jsonl
-    eval_prompts: 32
+    eval_prompts: 16
 trainer:
   max_epochs: 4
 
@@ -21,8 +21,10 @@ stages:
     run: sample
     model:
       generation: {strength: [0], num_samples: 2, batch_size: 128}
-    data: {prompts: 4096}
+    data: {prompts: 2560}
   - name: first-critic
+    model:
+      fitting: {reward_bar: 0.75, reward_scale: 4}  # few plain rollouts pass a high bar
     data:
       stored: ["${stages}/plain-rollouts"]
     trainer: {limit_val_batches: 0}
@@ -30,8 +32,8 @@ stages:
     run: sample
     init_from: ${stages}/first-critic/checkpoints/last.ckpt
     model:
-      generation: {strength: [0.25, 0.6], top_p: 0.97, batch_size: 128}
-    data: {prompts: 4096}
+      generation: {strength: [0.4, 1], top_p: 0.97, batch_size: 128}
+    data: {prompts: 2560}
   - name: critic
     data:
       stored: ["${stages}/plain-rollouts", "${stages}/steered-rollouts"]

@@ -14,7 +14,6 @@ model:
     fitting:
       loss: squared
       reward_scale: 1
-      reward_offset: 0
       gamma: 0.99
       lam: 0.95
       clip: 0.2

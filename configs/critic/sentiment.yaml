@@ -22,6 +22,8 @@ stages:
       generation: {strength: [0], num_samples: 2, batch_size: 128}
     data: {prompts: 4096}
   - name: first-critic
+    model:
+      fitting: {reward_bar: 0.75, reward_scale: 4}  # few plain rollouts pass a high bar
     data:
       stored: ["${stages}/plain-rollouts"]
     trainer: {limit_val_batches: 0}
@@ -29,7 +31,7 @@ stages:
     run: sample
     init_from: ${stages}/first-critic/checkpoints/last.ckpt
     model:
-      generation: {strength: [0.25, 0.6], top_p: 0.97, batch_size: 128}
+      generation: {strength: [0.4, 1], top_p: 0.97, batch_size: 128}
     data: {prompts: 4096}
   - name: critic
     data:

@@ -32,7 +32,7 @@ class CriticControl(Controller):
 
     training_options = ("fitting",)
     reward: Reward
-    reward_mean: Tensor
+    reward_bar: Tensor
     reward_spread: Tensor
 
     def __init__(
@@ -81,7 +81,7 @@ class CriticControl(Controller):
         )
         # The paper's targets and clipping come from the critic as it was when the iteration began.
         self.old_critic = deepcopy(self.critic).requires_grad_(False).eval() if fitting.refresh_steps > 1 else None
-        self.register_buffer("reward_mean", torch.tensor(0.0))
+        self.register_buffer("reward_bar", torch.tensor(0.0))
         self.register_buffer("reward_spread", torch.tensor(0.0))  # zero until training has seen rollouts
         self.validation_loss = MeanMetric()
         self.register_load_state_dict_post_hook(_forget_keys)
@@ -96,7 +96,7 @@ class CriticControl(Controller):
 
     @cached_property
     def token_centre(self) -> Tensor:
-        return self.backbone.model.get_input_embeddings().weight.mean(dim=0, dtype=self.reward_mean.dtype)
+        return self.backbone.model.get_input_embeddings().weight.mean(dim=0, dtype=self.reward_bar.dtype)
 
     def keys(self, tokens: Tensor) -> Tensor:
         embeddings = self.backbone.model.get_input_embeddings().weight[tokens]
@@ -150,15 +150,14 @@ class CriticControl(Controller):
     # Training
 
     def on_fit_start(self) -> None:
-        if self.reward_spread > 0:
-            return
         shards: list[Rollouts] = self.trainer.datamodule.shards  # type: ignore[attr-defined]
         rewards = torch.cat([shard.rewards for shard in shards[:4]])
         if not rewards.std() > 0:
             raise UserError(NO_SIGNAL)
-        self.reward_mean.copy_(rewards.mean())
+        is_new = self.reward_spread == 0
+        self.reward_bar.copy_(rewards.quantile(self.fitting.reward_bar))
         self.reward_spread.copy_(rewards.std())
-        if isinstance(self.critic, MemoryCritic):
+        if is_new and isinstance(self.critic, MemoryCritic):  # trained weights keep the scales that they learnt on
             self.critic.calibrate(shards[0].states[shards[0].is_real][:8192])
 
     def losses(self, batch: Rollouts, lam: float) -> dict[str, Tensor]:
@@ -170,7 +169,7 @@ class CriticControl(Controller):
             rewards = fitting.reward_scale * batch.rewards + fitting.reward_offset
             returns = lambda_returns(old, rewards, is_step, fitting.gamma, lam)
         else:
-            standard = (batch.rewards - self.reward_mean) / self.reward_spread
+            standard = (batch.rewards - self.reward_bar) / self.reward_spread
             chances = torch.sigmoid(fitting.reward_scale * standard + fitting.reward_offset)
             returns = lambda_returns(old.sigmoid(), chances, is_step, fitting.gamma, lam)
 

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from lit_ctg.generation.settings import Settings
 
-DEFAULT_CANDIDATES = {"fast": 200, "exact": 10}
+DEFAULT_CANDIDATES = {"fast": 1000, "exact": 10}
 
 
 class CriticSettings(Settings):
@@ -15,8 +15,8 @@ class CriticSettings(Settings):
     rule: Literal["fast", "exact"] = "fast"
     """`fast` scores the candidates from the current state. `exact` runs the backbone on each, as the paper does."""
     candidates: int | None = Field(None, ge=0)
-    """How many of the likeliest tokens the critic reweights. By default 200 for `fast` and 10 for `exact`."""
-    exponent: float = 20.0
+    """How many of the likeliest tokens the critic reweights. By default 1000 for `fast` and 10 for `exact`."""
+    exponent: float = 12.0
     """The power of the critic's ratio at strength 1. The paper's is 1."""
     max_boost: float | None = Field(6.0, gt=0)
     """A soft limit, in nats at strength 1, on the change to any token. It keeps a few words from taking over."""

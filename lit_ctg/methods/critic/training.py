@@ -9,12 +9,14 @@ from lit_ctg.options import Options
 
 class CriticTraining(Options):
     loss: Literal["cross_entropy", "squared"] = "cross_entropy"
-    """`squared` is the paper's, on scale·R + offset. `cross_entropy` aims at sigmoid(scale·z + offset), for the
-    reward's standard score z."""
-    reward_scale: float = 4.0
-    """See `loss`. A negative scale aims at a low reward."""
-    reward_offset: float = -4.0
-    """See `loss`. Steering fades as V rises above zero, so a lower offset asks for more of the attribute."""
+    """`squared` is the paper's, on scale·R + offset. `cross_entropy` aims at sigmoid(scale·z + offset), where z is
+    the reward's distance above the bar, in standard deviations."""
+    reward_bar: float = Field(0.88, ge=0, le=1)
+    """The quantile of plain rollouts' rewards that counts as success. Steering fades once a text is likely to pass."""
+    reward_scale: float = Field(10.0, gt=0)
+    """See `loss`."""
+    reward_offset: float = 0.0
+    """See `loss`. With `squared`, steering fades as V rises above zero, so a lower offset asks for more."""
     gamma: float = Field(1.0, gt=0, le=1)
     """The discount."""
     lam: float = Field(0.7, ge=0, le=1)
