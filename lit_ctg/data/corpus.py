@@ -36,6 +36,9 @@ class Column:
         block = int(self.starts.searchsorted(row, side="right")) - 1
         return self.blocks[block][row - self.starts[block]].as_py()
 
+    def values(self) -> NDArray[Any]:
+        return pa.chunked_array(self.blocks).to_numpy()
+
     def lengths(self) -> NDArray[np.int32]:
         return np.concatenate([np.diff(block.offsets.to_numpy()) for block in self.blocks])
 

@@ -26,7 +26,7 @@ def as_label(value: Any) -> str:
     return whole[1] if (whole := re.fullmatch(r"(-?\d+)[.,]0", label)) else label
 
 
-def _number(value: Any) -> float | None:
+def as_number(value: Any) -> float | None:
     text = as_text(value).strip()
     # A decimal comma, unless it could mark thousands.
     is_number = re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+|\d+,(?!\d{3}$)\d+)([eE][-+]?\d+)?", text)
@@ -43,12 +43,12 @@ def condition(text: str, roles: Roles) -> Callable[[Record], bool]:
     if sign not in ORDERINGS:
         label, should_match = as_label(wanted), sign in ("=", "==")
         return lambda record: (as_label(record.values.get(column)) == label) == should_match
-    if (bound := _number(wanted)) is None:
+    if (bound := as_number(wanted)) is None:
         raise UserError(f"The condition {text} needs a number after {sign}.")
 
     def compare(record: Record) -> bool:
         value = record.values.get(column)
-        if (number := _number(value)) is None and as_text(value).strip():
+        if (number := as_number(value)) is None and as_text(value).strip():
             raise UserError(
                 f"{record.place}: {column} is {value!r:.40}, but {text} needs a plain number. Mend the row."
             )

@@ -25,7 +25,12 @@ class TrainingBatches(Generic[Batch]):
     """
 
     def __init__(
-        self, rows: Rows, collate: Callable[[Rows], Batch], batch_size: int, seed: int, lengths: Rows | None = None
+        self,
+        rows: Rows,
+        collate: Callable[[Rows], Batch],
+        batch_size: int,
+        seed: int,
+        lengths: NDArray[Any] | None = None,
     ) -> None:
         self.rows, self.collate, self.batch_size, self.seed, self.lengths = rows, collate, batch_size, seed, lengths
         self.rank, self.world = rank_and_world()

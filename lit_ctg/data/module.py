@@ -77,7 +77,7 @@ class CorpusData(LightningDataModule):
     def seed(self) -> int:
         return int(os.environ.get("PL_GLOBAL_SEED", "0"))
 
-    def check(self) -> str:
+    def check(self, module: Any) -> str:
         """Refuse bad data before any long work. Returns what identifies it."""
         self.corpus.split("train")
         self.corpus.split("validation")
@@ -100,7 +100,14 @@ class CorpusData(LightningDataModule):
         return as_prompts(self.example(row, random) | {"id": row} for row in rows)
 
     def val_dataloader(self) -> Any:
-        return EvaluationBatches(self.prompts("validation"), list, PROMPT_BATCH)
+        prompts = EvaluationBatches(self.prompts("validation"), list, PROMPT_BATCH)
+        # The loss belongs to a run's own examples, while `validate` takes any prompts.
+        is_fitting = self.trainer is not None and self.trainer.state.fn == "fit"
+        return [prompts, self.held_out("validation")] if is_fitting else prompts
+
+    def held_out(self, split: str) -> Iterable[Any]:
+        """Batches like the training ones, for the module's `held_out_loss`."""
+        return []
 
     def test_dataloader(self) -> Any:
         return EvaluationBatches(self.prompts("test"), list, PROMPT_BATCH)

@@ -13,7 +13,8 @@ USUAL_NAMES = {
     "text": [
         "text",
         "texts sentence sentences review reviews reviewtext reviewbody content body document article abstract story "
-        "plot comment commenttext tweet message passage paragraph completion response",
+        "plot comment commenttext tweet message passage paragraph completion response "
+        "generation generatedtext output prediction hypothesis",
         "description",
     ],
     "label": [
@@ -109,7 +110,8 @@ def find_roles(sample: Sequence[dict[str, Any]], reading: Reading) -> Roles:
             column = roles.assigned.pop(role)
             offer("label", [column] if role == "target" and not is_prose(column) else [])
     if not (roles.assigned.keys() | roles.ambiguous.keys()) - {"label"}:
-        offer("text", free() if len(free()) == 1 else [column for column in free() if is_prose(column)])
+        flat = [column for column in free() if not isinstance(sample[0].get(column), list)]
+        offer("text", flat if len(free()) == 1 else [column for column in flat if is_prose(column)])
     if all(re.fullmatch(r"column_\d+", column) for column in roles.columns):
         repeating = [c for c in free() if len({str(values.get(c)) for values in sample}) <= max(2, len(sample) // 10)]
         offer("label", [column for column in repeating if not is_prose(column)])

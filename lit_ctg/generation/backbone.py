@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 import transformers
-from torch import nn
+from torch import Tensor, nn
 
 from lit_ctg.errors import UserError, first_line
 from lit_ctg.generation import loop
@@ -15,9 +15,11 @@ from lit_ctg.generation.rows import Prompt, Row
 from lit_ctg.generation.settings import Settings
 from lit_ctg.generation.steppers import CausalStepper, Seq2SeqStepper
 from lit_ctg.models.frozen import centre_logits
+from lit_ctg.models.hardware import widened
 from lit_ctg.models.pretrained import Pretrained, by_length
 
 BATCH_TOKENS = 32_768  # long prompts go in smaller batches, which bounds the cache's memory
+Encode = Callable[[Prompt, Settings, float], list[int]]  # a prompt's ids at a strength
 
 
 class LocalBackbone(Pretrained):
@@ -27,7 +29,8 @@ class LocalBackbone(Pretrained):
         )
 
     def prepare(self, model: Any) -> None:
-        if not (self.config.is_encoder_decoder or getattr(self.config, "is_decoder", True)):
+        reads_both_ways = type(self.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        if reads_both_ways and not (self.config.is_encoder_decoder or getattr(self.config, "is_decoder", False)):
             raise UserError(f"{self.name} is an encoder and cannot write text. Name a causal language model.")
         head = model.get_output_embeddings()
         is_capped = any("cap" in key and value for key, value in vars(self.config.get_text_config()).items())
@@ -45,16 +48,39 @@ class LocalBackbone(Pretrained):
         ends = self.model.generation_config.eos_token_id
         return frozenset({*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None})
 
-    def rows(self, prompts: Sequence[Prompt], settings: Settings) -> list[Row]:
+    @property
+    def embeddings(self) -> Tensor:
+        return self.model.get_input_embeddings().weight
+
+    @cached_property
+    def mean_embedding(self) -> Tensor:
+        return widened(self.embeddings).mean(dim=0)
+
+    def unload(self) -> None:
+        super().unload()
+        vars(self).pop("mean_embedding", None)
+
+    @property
+    def embedding_size(self) -> int:
+        """Also the size of the last layer's states."""
+        config = self.config.get_text_config()
+        return getattr(config, "word_embed_proj_dim", config.hidden_size)
+
+    def need_causal(self, user: str) -> None:
+        if self.config.is_encoder_decoder:
+            raise UserError(f"{user} needs a causal model, and {self.name} is an encoder-decoder. Name a causal one.")
+
+    def rows(self, prompts: Sequence[Prompt], settings: Settings, encode: Encode | None = None) -> list[Row]:
         """One row for each prompt, sample and strength. Every prompt is checked here, before any work."""
+        encode = encode or (lambda prompt, *_: self.fit(self.encode(prompt, settings.chat), settings))
         rows = []
         for number, prompt in enumerate(prompts, start=1):
             try:
-                ids = self.fit(self.encode(prompt, settings.chat), settings)
+                ids = {strength: encode(prompt, settings, strength) for strength in settings.strength}
             except UserError as error:
                 raise UserError(f"Row {number} (id {prompt.id}): {error}") from None
             for sample in range(settings.num_samples):
-                rows += [Row(prompt, ids, settings, strength, sample) for strength in settings.strength]
+                rows += [Row(prompt, ids[strength], settings, strength, sample) for strength in ids]
         return rows
 
     def encode(self, prompt: Prompt, chat: bool = False) -> list[int]:

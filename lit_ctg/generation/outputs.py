@@ -64,7 +64,7 @@ class OutputFile:
         self.path = path
         self.rows = {_key(row.prompt.id, row.sample, row.strength): row for row in rows}
         inputs = digest([(row.prompt.id, row.prompt.content, row.prompt.control) for row in rows])
-        self.settings = json.loads(json.dumps(settings | {"inputs": inputs}))
+        self.settings = json.loads(json.dumps(settings | {"inputs": inputs, "rows": len(rows)}))
         self.lines: dict[tuple[str, int, float], bytes] = {}
 
     @contextmanager

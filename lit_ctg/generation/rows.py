@@ -38,7 +38,7 @@ def _as_prompt(position: int, item: PromptLike, control: str | None) -> Prompt:
     columns: dict[str, Any] = dict(item) if isinstance(item, Mapping) else {"prompt": item}
     name = next((name for name in ("messages", "prompt", "source", "text") if columns.get(name) is not None), "")
     content = columns.pop(name, None)
-    if not (isinstance(content, str) or _is_conversation(content)):
+    if not (isinstance(content, str) or is_conversation(content)):
         raise UserError(f"Row {position + 1} needs a prompt: a text, or messages that each have a role and a content.")
     for name in ("target", "text"):  # what followed the prompt in the corpus
         if name in columns and "reference" not in columns:
@@ -48,7 +48,7 @@ def _as_prompt(position: int, item: PromptLike, control: str | None) -> Prompt:
     return Prompt(position if row_id in (None, "") else row_id, content, own_control or control, carried)
 
 
-def _is_conversation(content: Any) -> bool:
+def is_conversation(content: Any) -> bool:
     if not isinstance(content, list) or not content:
         return False
     return all(
@@ -66,14 +66,19 @@ class Row:
     settings: Settings
     strength: float = 0.0
     sample: int = 0
+    draw: int = 0  # tells apart the candidates of a method that writes several and keeps one
     tokens: list[int] = field(default_factory=list)
     text: str = ""
     finish_reason: str | None = None
     error: str | None = None
 
+    @property
+    def power(self) -> float:
+        return self.strength * self.settings.strength_unit
+
     @cached_property
     def _stream(self) -> int:
-        return int(digest(self.settings.seed, str(self.prompt.id), self.sample), 16)
+        return int(digest(self.settings.seed, str(self.prompt.id), self.sample), 16) + self.draw
 
     def random(self) -> np.random.Generator:
         """The draws of the current step. Strengths share them, which makes comparisons paired."""

@@ -16,6 +16,8 @@ class Settings(Options):
     """The text cannot end by itself before this many tokens."""
     strength: list[float] = Field([1.0], min_length=1)
     """0 is no control and 1 is the checkpoint's tuned setting. Give several to get a text for each."""
+    strength_unit: float = 1.0
+    """What strength 1 means, in the method's own terms. `tune` sets it."""
     temperature: float = Field(1.0, ge=0)
     """0 is greedy."""
     top_p: float = Field(0.9, gt=0, le=1)
@@ -36,6 +38,11 @@ class Settings(Options):
     """Cut the start of a prompt that does not fit the model's context, instead of refusing it."""
     batch_size: int = Field(64, ge=1)
     """The most texts to write at once. It changes the speed and not the text."""
+
+    @property
+    def powers(self) -> list[float]:
+        """The strengths in the method's own terms."""
+        return [strength * self.strength_unit for strength in self.strength]
 
     @field_validator("strength", "stop", mode="before")
     @classmethod

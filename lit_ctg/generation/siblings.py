@@ -69,7 +69,7 @@ class SiblingStepper(CausalStepper):
         self.candidates, self.ahead = self.candidates[index], self.ahead[index]
 
     def _logits(self) -> Tensor:
-        width = self.model.get_input_embeddings().weight.shape[1]
+        width = self.backbone.embedding_size
         return widened(self.model.get_output_embeddings()(self.hidden[:, -width:].contiguous()))
 
     def _masks(self, count: int) -> Tensor | dict[str, Tensor]:

@@ -13,6 +13,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from lit_ctg.generation.cache import buffered_cache
 from lit_ctg.generation.rows import Row
 from lit_ctg.models.hardware import widened
+from lit_ctg.models.pretrained import positions
 
 if TYPE_CHECKING:
     from lit_ctg.generation.backbone import LocalBackbone
@@ -62,7 +63,7 @@ class CausalStepper:
         output = self.model(
             input_ids=ids,
             attention_mask=self.is_real,
-            position_ids=(self.is_real.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.shape[1] :],
+            position_ids=positions(self.is_real)[:, -ids.shape[1] :],
             cache=self.cache,
             use_cache=True,
             logits_to_keep=1,

@@ -67,6 +67,11 @@ class Pretrained:
         """The most tokens that the model reads at once."""
         return getattr(self.config.get_text_config(), "max_position_embeddings", self.tokenizer.model_max_length)
 
+    @property
+    def window(self) -> int:
+        """The context less any positions that the model keeps for itself, as RoBERTa does."""
+        return min(self.context, self.tokenizer.model_max_length)
+
     def load(self, **options: Any) -> Any:
         """A fresh, stock copy of the model."""
         # A config may name an attention kernel on the Hub, which is remote code. None picks a built-in one.
@@ -77,7 +82,7 @@ class Pretrained:
             output_loading_info=True,
             **options,
         )
-        missing = sorted(key for key in report["missing_keys"] if not key.startswith(self.may_lack))
+        missing = sorted(key for key in report["missing_keys"] if not set(key.split(".")) & set(self.may_lack))
         if missing:
             raise UserError(
                 f"{self.name} is not a trained {type(model).__name__}: it lacks {missing[0]}. Name one that is."
@@ -131,3 +136,8 @@ def by_length(lengths: Sequence[int], max_rows: int, max_tokens: int) -> Iterato
         size = max(1, min(max_rows, max_tokens // max(1, lengths[order[start]])))
         yield order[start : start + size]
         start += size
+
+
+def positions(is_real: Tensor) -> Tensor:
+    """Position ids [B, L] that skip left padding."""
+    return (is_real.cumsum(dim=1) - 1).clamp(min=0)

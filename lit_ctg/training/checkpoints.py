@@ -18,7 +18,8 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from lit_ctg.errors import UserError, first_line, unknown
 from lit_ctg.files import atomic
 from lit_ctg.options import Options, explain
-from lit_ctg.training.module import FORMAT, BaseModule, Controller, Pin, pinned
+from lit_ctg.training.controller import Controller
+from lit_ctg.training.module import FORMAT, BaseModule, Pin, pinned
 
 Module = TypeVar("Module", bound=BaseModule)
 

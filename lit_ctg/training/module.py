@@ -1,13 +1,13 @@
-"""The base of every LightningModule here, and of those that generate text."""
+"""The base of every LightningModule here."""
 
 from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import replace
+from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
 import torch
@@ -16,20 +16,13 @@ from pydantic_core import to_jsonable_python
 from torch import Tensor
 
 from lit_ctg.errors import UserError
-from lit_ctg.evaluation.base import TextMetric
-from lit_ctg.evaluation.catalogue import make_metrics
-from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.files import digest
-from lit_ctg.generation.backbone import LocalBackbone
-from lit_ctg.generation.loop import Stepper
-from lit_ctg.generation.rows import Prompt, PromptLike, Result, Row, as_prompts
-from lit_ctg.generation.settings import Settings
 from lit_ctg.models.hardware import Placement
 from lit_ctg.models.pretrained import Pretrained
-from lit_ctg.scoring.rewards import Reward
 from lit_ctg.training.shards import Shard
 
 FORMAT = 1
+Value = TypeVar("Value")
 Frozen = TypeVar("Frozen", bound=Pretrained)
 PRECISIONS = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}
 
@@ -50,6 +43,10 @@ def pinned(pins: dict[str, Pin]) -> Iterator[None]:
         yield
     finally:
         _pins.reset(token)
+
+
+class derived(cached_property[Value]):
+    """A cached property that is dropped whenever the module's weights or placement change."""
 
 
 class BaseModule(LightningModule):
@@ -73,6 +70,11 @@ class BaseModule(LightningModule):
         self.placement = Placement()
         self.needed: dict[str, Pretrained] = {}  # what a checkpoint cannot do without, by role
         self.helpers: list[Pretrained] = []  # rewards and judges
+        self.register_load_state_dict_post_hook(BaseModule._drop_derived)
+
+    def _drop_derived(self, *_: Any) -> None:
+        for name in [name for name in vars(self) if isinstance(getattr(type(self), name, None), derived)]:
+            del vars(self)[name]
 
     def pretrained(self, role: str, kind: type[Frozen], name: str) -> Frozen:
         """A frozen model that the trained weights belong to. Checkpoints name its revision."""
@@ -101,6 +103,7 @@ class BaseModule(LightningModule):
 
     def _place_frozen(self, placement: Placement) -> None:
         self.placement = placement
+        self._drop_derived()
         for model in (*self.needed.values(), *self.helpers):
             model.place(placement)
 
@@ -117,6 +120,20 @@ class BaseModule(LightningModule):
         position = (self.global_step, batch_idx % self.trainer.accumulate_grad_batches, self.global_rank)
         torch.manual_seed(int(digest(self.seed, *position)[:15], 16))
 
+    def on_train_batch_end(self, *_: Any) -> None:
+        self._drop_derived()
+
+    def test_step(self, *args: Any) -> None:
+        self.validation_step(*args)
+
+    def on_test_epoch_end(self) -> None:
+        self.on_validation_epoch_end()
+
+    def log_scores(self, scores: dict[str, Tensor]) -> None:
+        """Scores that have been gathered from every process already."""
+        prefix = "test" if self.trainer.testing else "val"
+        self.log_dict({f"{prefix}/{name}": score.float() for name, score in scores.items()}, sync_dist=True)
+
     def on_before_backward(self, loss: Tensor) -> None:
         if not loss.isfinite():
             raise UserError(f"The loss is not finite at step {self.global_step}. Lower the learning rate.")
@@ -124,7 +141,7 @@ class BaseModule(LightningModule):
     def adamw(self, learning_rate: float, weight_decay: float = 0.0, decay: bool = True) -> Any:
         """AdamW, with 5% warm-up and then a linear fall to zero over `max_epochs`. `max_steps` only cuts that short."""
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        can_fuse = not (self.trainer.gradient_clip_val and self.trainer.precision == "16-mixed")
+        can_fuse = not (self.trainer.gradient_clip_val and "mixed" in str(self.trainer.precision))  # Lightning's rule
         optimizer = torch.optim.AdamW(trained, learning_rate, weight_decay=weight_decay, fused=can_fuse)
         if not decay:
             return optimizer
@@ -169,122 +186,3 @@ def _check_same(model: Pretrained, pin: Pin) -> None:
             f"The checkpoint was trained with {pin.name} at revision {pin.revision}, and {model.name} is another "
             "model now. Use the one that it was trained with, or train again."
         )
-
-
-class Controller(BaseModule):
-    """A module that generates. A method overrides `stepper`; validation, testing and prediction come with it."""
-
-    reward: Reward | None = None  # what it was trained against, for the `training_scorer` metric
-    takes_control: ClassVar[bool] = False
-
-    def __init__(self, backbone: str, generation: Settings, evaluation: Evaluation) -> None:
-        super().__init__()
-        self.backbone = self.pretrained("backbone", LocalBackbone, backbone)
-        self.generation, self.evaluation = generation, evaluation
-
-    def stepper(self, settings: Settings) -> Stepper:
-        """Drives one batch, each row at its own `strength`."""
-        return self.backbone.stepper()
-
-    def check_settings(self, settings: Settings) -> None:
-        """Refuse what this checkpoint cannot do."""
-
-    def describe(self, settings: Settings) -> dict[str, Any]:
-        """What the settings mean in absolute terms, saved beside the output."""
-        return {}
-
-    def provenance(self, **options: Any) -> dict[str, Any]:
-        """All that decides a text, apart from the trained weights."""
-        settings = self.generation.replace(**options)
-        return {
-            "method": type(self).__name__,
-            "backbone": self.backbone.name,
-            "revision": self.backbone.revision,
-            "dtype": self.placement.dtype_name,
-            "reward": self.reward and self.reward.model_dump(),
-            **settings.model_dump(),
-            **self.describe(settings),
-        }
-
-    def generate(
-        self, prompts: str | Iterable[PromptLike | Prompt], control: str | None = None, **options: Any
-    ) -> list[Result]:
-        """One result for each prompt, sample and strength, in that order. `options` are those of the shell."""
-        rows = self.rows(prompts, control, **options)
-        for _ in self.write(rows):
-            pass
-        return [row.result() for row in rows]
-
-    def stream(
-        self, prompts: str | Iterable[PromptLike | Prompt], control: str | None = None, **options: Any
-    ) -> Iterator[Result]:
-        """Pieces of text as they are written. Joined by id, sample and strength, they are what `generate` gives."""
-        return _pieces(self.write(self.rows(prompts, control, **options), streaming=True))
-
-    def rows(
-        self, prompts: str | Iterable[PromptLike | Prompt], control: str | None = None, **options: Any
-    ) -> list[Row]:
-        """Check everything, and do no work yet."""
-        settings = self.generation.replace(**options)
-        self.check_settings(settings)
-        checked = as_prompts([prompts] if isinstance(prompts, str) else prompts, control)
-        if not self.takes_control and any(prompt.control for prompt in checked):
-            raise UserError(f"This {type(self).__name__} has one fixed aim and takes no control text. Leave it out.")
-        return self.backbone.rows(checked, settings)
-
-    def write(self, rows: Sequence[Row], streaming: bool = False) -> Iterator[Row]:
-        """Fill in the rows, yielding each as it finishes."""
-        if not any(row.strength for row in rows):
-            return self.backbone.write(rows, streaming=streaming)
-        return self.backbone.write(rows, lambda: self.stepper(rows[0].settings), streaming)
-
-    def warm_up(self) -> None:
-        """Load now whatever the first text would wait for."""
-        self.generate("", strength=1, max_new_tokens=1, num_samples=1, chat=False)
-
-    def make_metrics(self) -> dict[str, TextMetric]:
-        evaluation = self.evaluation.with_defaults(self.reward, perplexity_model=self.backbone.name)
-        return make_metrics(evaluation, self.helper)
-
-    def check(self) -> dict[str, str]:
-        self.make_metrics()
-        return super().check()
-
-    def on_validation_start(self) -> None:
-        self.metrics = {name: metric.to(self.device) for name, metric in self.make_metrics().items()}
-
-    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        results = self.generate(batch, strength=self.generation.strength[-1], truncate=True)
-        for metric in self.metrics.values():
-            metric.update(results)
-
-    def on_validation_epoch_end(self) -> None:
-        prefix = "test" if self.trainer.testing else "val"
-        for name, metric in self.metrics.items():  # `compute` gathers every process's texts
-            self.log(f"{prefix}/{name}", metric.compute().float(), sync_dist=True)
-
-    def on_test_start(self) -> None:
-        self.on_validation_start()
-
-    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self.validation_step(batch, batch_idx, dataloader_idx)
-
-    def on_test_epoch_end(self) -> None:
-        self.on_validation_epoch_end()
-
-    def predict_step(self, batch: Any, batch_idx: int = 0) -> list[Result] | None:
-        if isinstance(batch, Shard):
-            batch.fill(self.sample_step)
-            return None
-        return self.generate(batch)
-
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        is_text = isinstance(batch, Shard) or (isinstance(batch, list) and all(isinstance(x, Prompt) for x in batch))
-        return batch if is_text else super().transfer_batch_to_device(batch, device, dataloader_idx)
-
-
-def _pieces(rows: Iterator[Row]) -> Iterator[Result]:
-    sent: dict[Row, int] = {}
-    for row in rows:
-        yield replace(row.result(), text=row.text[sent.get(row, 0) :])
-        sent[row] = len(row.text)

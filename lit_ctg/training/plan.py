@@ -62,8 +62,10 @@ def plan(stages: list[Stage]) -> list[Step]:
     """Reads the run and writes nothing, so every process reaches the same plan."""
     steps: list[Step] = []
     for stage in stages:
+        if not stage.has_weights:
+            raise UserError(f"{type(stage.module).__name__} needs no training. Use generate with this config.")
         # Data and models count by content, so they may move.
-        record = {"data": stage.data.check(), "models": stage.module.check(), "options": _options(stage)}
+        record = {"data": stage.data.check(stage.module), "models": stage.module.check(), "options": _options(stage)}
         record["options"] |= {"earlier stages": digest([step.record for step in steps]), "init_from": stage.init_from}
         step = Step(stage, record, "start")
         if step.path.exists():

@@ -36,6 +36,7 @@ class Recipe:
         if len(set(stage_names)) < len(stages) or not all(re.fullmatch(r"\w[\w-]*", name) for name in stage_names):
             raise UserError("Give each stage its own name, made of letters, digits, _ and -.")
         for stage in stages:
+            stage.setdefault("data", {"class_path": "lit_ctg.data.module.CorpusData"})  # prompts, and no training
             if stage.setdefault("run", "fit") not in ("fit", "sample"):
                 raise unknown("kind of stage", str(stage["run"]), ("fit", "sample"))
         for key in overrides or {}:

@@ -15,7 +15,8 @@ from lit_ctg.files import write_json, write_text
 from lit_ctg.generation.outputs import write_results
 from lit_ctg.generation.rows import Result
 from lit_ctg.training import checkpoints
-from lit_ctg.training.module import Controller, pinned
+from lit_ctg.training.controller import Controller
+from lit_ctg.training.module import pinned
 from lit_ctg.training.plan import Step, plan
 from lit_ctg.training.recipe import Recipe
 from lit_ctg.training.stage import Stage, parse_stages
@@ -137,7 +138,7 @@ def final_stage(recipe: Recipe, ckpt_path: str | None) -> Stage:
         checkpoint = checkpoints.read(_checkpoint_path(stage.root, ckpt_path))
         with pinned(checkpoints.pins_of(checkpoint)):
             checkpoints.load_weights(stage.module, checkpoint)
-    elif any(True for _ in stage.module.parameters()):
+    elif stage.has_weights:
         raise UserError(
             f"A {type(stage.module).__name__} must be trained. Run fit with this config, then give --ckpt_path."
         )

@@ -125,6 +125,10 @@ class Stage:
         return self.built.model
 
     @property
+    def has_weights(self) -> bool:
+        return any(True for _ in self.module.parameters())
+
+    @property
     def data(self) -> CorpusData:
         return self.built.data
 

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -7,8 +8,10 @@ from lit_ctg import UserError
 from lit_ctg.generation.backbone import LocalBackbone
 from lit_ctg.generation.rows import as_prompts
 from lit_ctg.generation.settings import Settings
+from lit_ctg.generation.siblings import SiblingStepper
 from lit_ctg.generation.steppers import CausalStepper
 from lit_ctg.models.hardware import Placement
+from tests import tiny
 
 PROMPTS = ["The", "The film number 3 was good and the hotel was", "", "Ein schöner 😀 Tag", "The book was"]
 ARCHITECTURES = ["gpt2", "llama", "mistral", "gemma2", "bloom", "t5"]
@@ -161,3 +164,52 @@ def test_smollm2_answers_in_its_chat_template_as_transformers_does():
     rows = write(backbone, [turns, "Il était une fois"], temperature=0, max_new_tokens=10)
     assert "Paris" in rows[0].text
     assert [row.tokens for row in rows] == [stock_greedy(backbone, row.prompt_ids, 10) for row in rows]
+
+
+SMALL = {
+    "vocab_size": 330,
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "initializer_range": 0.3,
+}
+OTHERS = {
+    "gpt_neox": {"intermediate_size": 48},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 4},
+    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16, "init_std": 0.3},
+    "qwen3": {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8},
+    "phi": {"intermediate_size": 48},
+    "falcon": {},
+    "mixtral": {"intermediate_size": 48, "num_key_value_heads": 2, "num_local_experts": 2},
+    "lfm2": {"intermediate_size": 48, "num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]},
+}
+
+
+@pytest.mark.parametrize("kind", OTHERS)
+def test_other_architectures_give_the_stock_text_and_look_ahead_rightly_or_not_at_all(kind, tmp_path):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(
+        kind, **SMALL, **OTHERS[kind], eos_token_id=0, bos_token_id=0, pad_token_id=1
+    )
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    tiny.byte_level().save_pretrained(tmp_path)
+    backbone = LocalBackbone(str(tmp_path))
+    rows = write(backbone, PROMPTS, temperature=0, max_new_tokens=6, num_samples=2)
+    assert [row.tokens for row in rows[::2]] == [stock_greedy(backbone, row.prompt_ids, 6) for row in rows[::2]]
+    stepper = SiblingStepper(backbone, [2])
+    if kind in ("gpt_neo", "lfm2"):
+        with pytest.raises(UserError, match="--rule fast"):
+            stepper.start(rows)
+        return
+    stepper.start(rows)
+    ahead = stepper.look_ahead(torch.tensor([[7, 8, 9]] * len(rows)))[:, 2]
+    expected = [backbone.load().base_model(torch.tensor([[*row.prompt_ids, 9]]))[0][0, -1] for row in rows[::2]]
+    torch.testing.assert_close(ahead[::2], torch.stack(expected), atol=1e-3, rtol=0)
+
+
+def test_an_encoder_is_refused_as_a_backbone(models, tmp_path):
+    config = transformers.AutoConfig.from_pretrained(models.encoder)
+    transformers.BertForMaskedLM(config).save_pretrained(tmp_path)
+    tiny.word_piece().save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="is an encoder"):
+        write(LocalBackbone(str(tmp_path)), ["The"])

@@ -7,7 +7,7 @@ import yaml
 import lit_ctg
 from tests.helpers import assert_same_weights, cli, refusal, tiny_recipe, weights
 
-STAGES = ["plain-rollouts", "first-critic", "steered-rollouts", "critic"]
+STAGES = ["plain-rollouts", "first-critic", "steered-rollouts", "second-critic", "more-rollouts", "critic"]
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def test_unchanged_stages_are_skipped_even_where_the_data_has_moved(fit, run, re
 @pytest.mark.parametrize(
     ("change", "redone"),
     [
-        ("--stages.critic.model.fitting.lam=0.1", STAGES[3:]),
+        ("--stages.critic.model.fitting.lam=0.1", STAGES[5:]),
         ("--model.fitting.lam=0.1", STAGES[1:]),
         ("--model.reward.label=negative", STAGES),
         ("--seed_everything=1", STAGES),

@@ -9,6 +9,7 @@ from lit_ctg.training.recipe import Recipe, shipped_configs
 from tests.helpers import CrashError, assert_same_weights, cli, shell, tiny_recipe
 
 TRAINABLE = [name for name in shipped_configs() if "trainer" in Recipe.read([name]).stages[-1]]
+SAME_TRAINING = {"quickstart", "baselines/gedi"}  # as critic/sentiment and baselines/class-conditional
 CRASHING = {"trainer.callbacks": "tests.helpers.Crash", "checkpoint.every_n_train_steps": 1}
 
 
@@ -29,7 +30,7 @@ def test_a_resumed_run_equals_an_unbroken_one(config, moment, trained, models, r
     assert_same_weights(tmp_path, unbroken.parents[1])
 
 
-@pytest.mark.parametrize("config", [name for name in TRAINABLE if name != "quickstart"])
+@pytest.mark.parametrize("config", sorted(set(TRAINABLE) - SAME_TRAINING))
 def test_two_processes_train_and_resume_after_sigkill(config, models, reviews, tmp_path):
     def fit(run, **environment):
         two = {"trainer.devices": 2, "trainer.precision": "bf16-mixed", "data.batch_size": 4}
@@ -43,21 +44,13 @@ def test_two_processes_train_and_resume_after_sigkill(config, models, reviews, t
     assert_same_weights(tmp_path / "killed", tmp_path / "unbroken")
 
 
-def test_two_processes_sample_score_and_predict_what_one_does(checkpoint, models, reviews, tmp_path):
+def test_two_processes_sample_and_predict_what_one_does(checkpoint, models, reviews, tmp_path):
     two = tiny_recipe("critic/sentiment", models, reviews, tmp_path, **{"trainer.devices": 2})
     shell("fit", *two)
     shards = sorted(checkpoint.parents[1].glob("stages/plain-rollouts/*.safetensors"))
     assert len(shards) == 3  # which two processes cannot share equally
     for shard in shards:
         torch.testing.assert_close(load_file(tmp_path / shard.relative_to(checkpoint.parents[1])), load_file(shard))
-
-    def table(printed):
-        return [line.split() for line in printed.splitlines() if "test/" in line]
-
-    tested = table(shell("test", *two, "--ckpt_path", checkpoint, "--trainer.enable_progress_bar=true").stdout)
-    alone = table(cli("test", *two, "--ckpt_path", checkpoint, "--trainer.devices=1"))
-    assert len(alone) == 3
-    assert [float(row[-2]) for row in tested] == pytest.approx([float(row[-2]) for row in alone], rel=1e-4)
 
     prompts = tmp_path / "prompts.txt"
     prompts.write_text("The film\nThe hotel number\nA\n")

@@ -85,7 +85,5 @@ class CriticData(CorpusData):
     def train_dataloader(self) -> TrainingBatches[Any]:
         return TrainingBatches(np.arange(self._trained), self.gather, self.batch_size, self.seed)
 
-    def val_dataloader(self) -> Any:
-        if self.trainer is None or self.trainer.state.fn != "fit":  # rollouts belong to a run, and prompts to any data
-            return super().val_dataloader()
-        return [super().val_dataloader(), EvaluationBatches(range(self._trained, self._starts[-1]), self.gather, 64)]
+    def held_out(self, split: str) -> EvaluationBatches[Any]:
+        return EvaluationBatches(range(self._trained, self._starts[-1]), self.gather, 64)

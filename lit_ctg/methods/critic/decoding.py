@@ -46,7 +46,7 @@ class CriticStepper:
 
     def start(self, rows: Sequence[Row]) -> Tensor:
         scores = self.plain.start(rows)
-        self.strengths = scores.new_tensor([[row.strength] for row in rows])
+        self.strengths = scores.new_tensor([[row.power] for row in rows])
         states = self.plain.prompt_states
         return self._steer(scores, self.critic(states, self.plain.is_real[:, -states.shape[1] :]))
 

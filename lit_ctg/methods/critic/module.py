@@ -1,12 +1,10 @@
 """The CriticControl LightningModule."""
 
 from copy import deepcopy
-from functools import cached_property
 from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
-from torchmetrics import MeanMetric
 
 from lit_ctg.errors import UserError
 from lit_ctg.evaluation.options import Evaluation
@@ -21,7 +19,8 @@ from lit_ctg.methods.critic.training import CriticTraining
 from lit_ctg.models.hardware import inference
 from lit_ctg.scoring.classifier import Classifier
 from lit_ctg.scoring.rewards import Reward, score
-from lit_ctg.training.module import Controller
+from lit_ctg.training.controller import Controller
+from lit_ctg.training.module import derived
 from lit_ctg.training.shards import Shard
 
 PROMPT_WINDOW = 12  # how many of the prompt's last states the critic's memory starts from
@@ -62,14 +61,13 @@ class CriticControl(Controller):
         """
         super().__init__(backbone, generation, evaluation)
         self.save_hyperparameters()
-        if self.backbone.config.is_encoder_decoder:
-            raise UserError(f"A critic steers a causal model, and {backbone} is an encoder-decoder. Name a causal one.")
+        self.backbone.need_causal("A critic")
         if not (0 < width <= 8192 and 0 < rank <= 8192 and 0 <= invented_prompts <= 1):
             raise UserError("model.width and model.rank must lie in 1 to 8192, and model.invented_prompts in 0 to 1.")
         self.reward, self.invented_prompts, self.fitting = reward, invented_prompts, fitting
         config = self.backbone.config.get_text_config()
         depth, is_linear = config.num_hidden_layers, critic == "linear"
-        embedding = getattr(config, "word_embed_proj_dim", config.hidden_size)
+        embedding = self.backbone.embedding_size
         # A middle layer holds the tone best; the last knows which tokens may come next.
         self.layers = [depth] if is_linear else sorted({round(0.6 * depth), depth})
         self.features = config.hidden_size * (len(self.layers) - 1) + embedding
@@ -83,8 +81,6 @@ class CriticControl(Controller):
         self.old_critic = deepcopy(self.critic).requires_grad_(False).eval() if fitting.refresh_steps > 1 else None
         self.register_buffer("reward_bar", torch.tensor(0.0))
         self.register_buffer("reward_spread", torch.tensor(0.0))  # zero until training has seen rollouts
-        self.validation_loss = MeanMetric()
-        self.register_load_state_dict_post_hook(_forget_keys)
 
     def check(self) -> dict[str, str]:
         classifier = self.helper(Classifier, self.reward.classifier)
@@ -94,24 +90,15 @@ class CriticControl(Controller):
 
     # Decoding
 
-    @cached_property
-    def token_centre(self) -> Tensor:
-        return self.backbone.model.get_input_embeddings().weight.mean(dim=0, dtype=self.reward_bar.dtype)
-
     def keys(self, tokens: Tensor) -> Tensor:
-        embeddings = self.backbone.model.get_input_embeddings().weight[tokens]
-        return cast(MemoryCritic, self.critic).keys(embeddings, self.token_centre)
+        embeddings = self.backbone.embeddings[tokens]
+        return cast(MemoryCritic, self.critic).keys(embeddings, self.backbone.mean_embedding)
 
-    @cached_property
+    @derived
     def vocabulary_keys(self) -> Tensor:
-        tokens = torch.arange(len(self.backbone.model.get_input_embeddings().weight), device=self.device)
+        tokens = torch.arange(len(self.backbone.embeddings), device=self.device)
         with inference():
             return torch.cat([self.keys(part) for part in tokens.split(4096)])
-
-    def place(self, device: str = "auto", dtype: str = "float32") -> "CriticControl":
-        _forget_keys(self)
-        vars(self).pop("token_centre", None)
-        return super().place(device, dtype)
 
     def check_settings(self, settings: Any) -> None:
         if settings.rule == "fast" and isinstance(self.critic, LinearCritic):
@@ -127,7 +114,7 @@ class CriticControl(Controller):
         return CausalStepper(self.backbone, self.layers, self.prompt_window)
 
     def describe(self, settings: Any) -> dict[str, Any]:
-        absolute = [strength * settings.exponent for strength in settings.strength]
+        absolute = [power * settings.exponent for power in settings.powers]
         return {"candidates": settings.candidate_count, "absolute_strength": absolute}
 
     # Rollouts
@@ -145,7 +132,10 @@ class CriticControl(Controller):
         rewards = score(self.reward, self.helper(Classifier, self.reward.classifier), [row.result() for row in rows])
         if len(rewards) >= 16 and rewards.std() == 0:
             raise UserError(NO_SIGNAL)
-        return rollouts._replace(rewards=rewards)._asdict()
+        states = rollouts.states
+        if states.dtype == torch.float32 and isinstance(self.critic, MemoryCritic):
+            states = states.bfloat16()  # half the disk and memory
+        return rollouts._replace(states=states, rewards=rewards)._asdict()
 
     # Training
 
@@ -190,21 +180,11 @@ class CriticControl(Controller):
             self.old_critic.load_state_dict(self.critic.state_dict())
         losses = self.losses(batch, self.fitting.lam)
         self.log_dict({f"train/{name}_loss": loss for name, loss in losses.items()})
-        _forget_keys(self)
         return torch.stack(list(losses.values())).sum()
 
-    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        if isinstance(batch, Rollouts):  # against the rewards themselves, which the critic cannot move
-            loss = sum(self.losses(batch, lam=1.0).values())
-            self.validation_loss.update(loss, weight=batch.steps(batch.is_real).sum())
-        else:
-            super().validation_step(batch, batch_idx)
-
-    def on_validation_epoch_end(self) -> None:
-        super().on_validation_epoch_end()
-        if self.trainer.state.fn == "fit":
-            self.log("val/loss", self.validation_loss.compute(), prog_bar=True, sync_dist=True)
-            self.validation_loss.reset()
+    def held_out_loss(self, batch: Rollouts) -> tuple[Tensor, Tensor]:
+        """Against the rewards themselves, which the critic cannot move."""
+        return torch.stack(list(self.losses(batch, lam=1.0).values())).sum(), batch.steps(batch.is_real).sum()
 
     def configure_optimizers(self) -> Any:
         return self.adamw(self.fitting.learning_rate, self.fitting.weight_decay, self.fitting.schedule == "linear")
@@ -213,7 +193,3 @@ class CriticControl(Controller):
 NO_SIGNAL = (
     "Every rollout got the same reward, so there is nothing to learn. Check model.reward and the sampling settings."
 )
-
-
-def _forget_keys(module: CriticControl, *_: Any) -> None:
-    vars(module).pop("vocabulary_keys", None)

@@ -61,7 +61,8 @@ class MemoryCritic(nn.Module):
 
     def forward(self, states: Tensor, is_real: Tensor | None = None, memory: Tensor | None = None) -> Reading:
         """`is_real` [B, L] is false at left padding. `memory` [B, W] stands for the positions before these."""
-        dtype = states.dtype if torch.is_autocast_enabled(states.device.type) else self.mean.dtype
+        device = states.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.mean.dtype
         now = self.project((states.to(dtype) - self.mean.to(dtype)).div_(self.spread.to(dtype)).clamp_(-6, 6))
         traces = gelu(now) if is_real is None else gelu(now) * is_real[..., None]
         steps = torch.arange(states.shape[1], device=now.device, dtype=self.mean.dtype)

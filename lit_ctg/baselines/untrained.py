@@ -1,0 +1,148 @@
+"""The baselines that need no training: prompting, best-of-n and weighted decoding."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import cycle, islice
+
+from torch import Tensor
+
+from lit_ctg.baselines.guided import Guided
+from lit_ctg.errors import UserError
+from lit_ctg.evaluation.options import Evaluation
+from lit_ctg.generation.rows import Prompt, Row
+from lit_ctg.generation.settings import Settings
+from lit_ctg.scoring.classifier import Classifier
+from lit_ctg.scoring.rewards import Reward, score
+from lit_ctg.training.controller import Controller
+
+GPT2 = "openai-community/gpt2"
+
+
+class Prompting(Controller):
+    """Puts cue sentences before the prompt, or in a chat's system turn. The power is how many."""
+
+    def __init__(
+        self,
+        cues: list[str],
+        backbone: str = GPT2,
+        generation: Settings = Settings(),
+        evaluation: Evaluation = Evaluation(),
+    ) -> None:
+        super().__init__(backbone, generation, evaluation)
+        self.save_hyperparameters()
+        self.cues = cues
+
+    def check_settings(self, settings: Settings) -> None:
+        _refuse_outside(settings, 0, 100)
+
+    def encode(self, prompt: Prompt, settings: Settings, strength: float) -> list[int]:
+        cue = " ".join(islice(cycle(self.cues), round(strength * settings.strength_unit)))
+        content = prompt.content
+        if cue and isinstance(content, str) and not settings.chat:
+            content = f"{cue} {content}" if content else cue
+        elif cue:
+            turns = [{"role": "user", "content": content}] if isinstance(content, str) else content
+            has_system = turns[0]["role"] == "system"
+            system = f"{turns[0]['content']} {cue}" if has_system else cue
+            content = [{"role": "system", "content": system}, *turns[has_system:]]
+        return super().encode(replace(prompt, content=content), settings, strength)
+
+
+class BestOfN(Controller):
+    """Writes n texts and keeps the one with the highest reward. The power is n."""
+
+    reward: Reward
+
+    def __init__(
+        self,
+        backbone: str = GPT2,
+        reward: Reward = Reward(),
+        generation: Settings = Settings(strength_unit=8),
+        evaluation: Evaluation = Evaluation(),
+    ) -> None:
+        super().__init__(backbone, generation, evaluation)
+        self.save_hyperparameters()
+        self.reward = reward
+
+    def check_settings(self, settings: Settings) -> None:
+        _refuse_outside(settings, 0, 1024)
+        self.helper(Classifier, self.reward.classifier).sides(self.reward.label)
+
+    def steer(self, rows: Sequence[Row], streaming: bool) -> Iterator[Row]:
+        """Nothing can be streamed before the choice is made."""
+        size = rows[0].settings.batch_size
+        for start in range(0, len(rows), size):
+            # Draw 0 is the plain text, and strengths share their draws.
+            chunk = rows[start : start + size]
+            drafts: dict[object, Row] = {}
+            pools = [
+                [
+                    drafts.setdefault((row.prompt.id, row.sample, draw), replace(row, tokens=[], draw=draw))
+                    for draw in range(max(1, round(row.power)))
+                ]
+                for row in chunk
+            ]
+            written = list(self.backbone.write(list(drafts.values())))
+            rewards = score(
+                self.reward, self.helper(Classifier, self.reward.classifier), [draft.result() for draft in written]
+            )
+            merit = {
+                draft: (bool(draft.text.strip()) and not draft.error, reward)
+                for draft, reward in zip(written, rewards.tolist(), strict=True)
+            }
+            for row, pool in zip(chunk, pools, strict=True):
+                best = max(pool, key=merit.__getitem__)
+                row.tokens, row.text, row.finish_reason, row.error = (
+                    best.tokens,
+                    best.text,
+                    best.finish_reason,
+                    best.error,
+                )
+                yield row
+
+
+def _refuse_outside(settings: Settings, least: int, most: int) -> None:
+    if not all(least <= power <= most for power in settings.powers):
+        raise UserError(f"Here strength times strength_unit is a count, from {least} to {most}. Change --strength.")
+
+
+class WeightedDecoding(Controller):
+    """Adds the power to the logit of every listed word."""
+
+    def __init__(
+        self,
+        words: list[str],
+        backbone: str = GPT2,
+        generation: Settings = Settings(strength_unit=4),
+        evaluation: Evaluation = Evaluation(),
+    ) -> None:
+        super().__init__(backbone, generation, evaluation)
+        self.save_hyperparameters()
+        self.words = words
+
+    @cached_property
+    def word_ids(self) -> list[int]:
+        """Words of one token only: the first piece of a longer word begins other words too."""
+        tokenizer = self.backbone.tokenizer
+        before = tokenizer.encode("a", add_special_tokens=False)
+        forms = {form for word in self.words for form in (word, word.capitalize())}
+        encoded = (tokenizer.encode(f"a {form}", add_special_tokens=False)[len(before) :] for form in forms)
+        return sorted({ids[0] for ids in encoded if len(ids) == 1})
+
+    def check_settings(self, settings: Settings) -> None:
+        if not self.word_ids:
+            raise UserError(f"None of the words is a single token of {self.backbone.name}. List commoner words.")
+
+    def stepper(self, settings: Settings) -> Guided:
+        return _WordBoost(self)
+
+
+class _WordBoost(Guided):
+    def __init__(self, module: WeightedDecoding) -> None:
+        super().__init__(module.backbone.stepper())
+        self.word_ids = module.word_ids
+
+    def combine(self, *scores: Tensor) -> Tensor:
+        scores[0][:, self.word_ids] += self.state["power"]
+        return scores[0]

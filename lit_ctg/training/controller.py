@@ -1,0 +1,156 @@
+"""The base of every module that generates text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torchmetrics import MeanMetric
+
+from lit_ctg.errors import UserError
+from lit_ctg.evaluation.base import TextMetric
+from lit_ctg.evaluation.catalogue import make_metrics
+from lit_ctg.evaluation.options import Evaluation
+from lit_ctg.generation.backbone import LocalBackbone
+from lit_ctg.generation.loop import Stepper
+from lit_ctg.generation.rows import Prompt, PromptLike, Result, Row, as_prompts
+from lit_ctg.generation.settings import Settings
+from lit_ctg.scoring.rewards import Reward
+from lit_ctg.training.module import BaseModule
+from lit_ctg.training.shards import Shard
+
+
+class Controller(BaseModule):
+    """A module that generates. A method overrides `stepper`; validation, testing and prediction come with it."""
+
+    reward: Reward | None = None  # what it was trained against, for the `training_scorer` metric
+    takes_control: ClassVar[bool] = False
+    reserved_tokens = 0  # of the context, for what the method adds to a prompt
+
+    def __init__(self, backbone: str, generation: Settings, evaluation: Evaluation) -> None:
+        super().__init__()
+        self.backbone = self.pretrained("backbone", LocalBackbone, backbone)
+        self.generation, self.evaluation = generation, evaluation
+        self.validation_loss = MeanMetric()
+
+    def stepper(self, settings: Settings) -> Stepper:
+        """Drives one batch, each row at its own `power`."""
+        return self.backbone.stepper()
+
+    def check_settings(self, settings: Settings) -> None:
+        """Refuse what this checkpoint cannot do."""
+
+    def describe(self, settings: Settings) -> dict[str, Any]:
+        """What the settings mean in absolute terms, saved beside the output."""
+        return {"absolute_strength": settings.powers}
+
+    def provenance(self, **options: Any) -> dict[str, Any]:
+        """All that decides a text, apart from the trained weights."""
+        settings = self.generation.replace(**options)
+        return {
+            "method": type(self).__name__,
+            "backbone": self.backbone.name,
+            "revision": self.backbone.revision,
+            "dtype": self.placement.dtype_name,
+            "reward": self.reward and self.reward.model_dump(),
+            "label": self.reward.label if self.reward else self.evaluation.label,
+            **settings.model_dump(),
+            **self.describe(settings),
+        }
+
+    def generate(
+        self, prompts: str | Iterable[PromptLike | Prompt], control: str | None = None, **options: Any
+    ) -> list[Result]:
+        """One result for each prompt, sample and strength, in that order. `options` are those of the shell."""
+        rows = self.rows(prompts, control, **options)
+        for _ in self.write(rows):
+            pass
+        return [row.result() for row in rows]
+
+    def stream(
+        self, prompts: str | Iterable[PromptLike | Prompt], control: str | None = None, **options: Any
+    ) -> Iterator[Result]:
+        """Pieces of text as they are written. Joined by id, sample and strength, they are what `generate` gives."""
+        return _pieces(self.write(self.rows(prompts, control, **options), streaming=True))
+
+    def rows(
+        self, prompts: str | Iterable[PromptLike | Prompt], control: str | None = None, **options: Any
+    ) -> list[Row]:
+        """Check everything, and do no work yet."""
+        settings = self.generation.replace(**options)
+        self.check_settings(settings)
+        checked = as_prompts([prompts] if isinstance(prompts, str) else prompts, control)
+        if not self.takes_control and any(prompt.control for prompt in checked):
+            raise UserError(f"This {type(self).__name__} has one fixed aim and takes no control text. Leave it out.")
+        return self.backbone.rows(checked, settings, self.encode)
+
+    def encode(self, prompt: Prompt, settings: Settings, strength: float) -> list[int]:
+        return self.backbone.fit(self.backbone.encode(prompt, settings.chat), settings, self.reserved_tokens)
+
+    def write(self, rows: Sequence[Row], streaming: bool = False) -> Iterator[Row]:
+        """Fill in the rows, yielding each as it finishes. At strength 0 only the backbone runs."""
+        steered = [row for row in rows if row.power]
+        plain = self.backbone.write([row for row in rows if not row.power], streaming=streaming)
+        return chain(plain, self.steer(steered, streaming)) if steered else plain
+
+    def steer(self, rows: Sequence[Row], streaming: bool) -> Iterator[Row]:
+        """A method that works on whole texts overrides this, and not `stepper`."""
+        return self.backbone.write(rows, lambda: self.stepper(rows[0].settings), streaming)
+
+    def warm_up(self) -> None:
+        """Load now whatever the first text would wait for."""
+        self.generate("", strength=1, strength_unit=1, max_new_tokens=1, num_samples=1, chat=False)
+
+    def make_metrics(self) -> dict[str, TextMetric]:
+        evaluation = self.evaluation.with_defaults(self.reward, perplexity_model=self.backbone.name)
+        return make_metrics(evaluation, self.helper)
+
+    def check(self) -> dict[str, str]:
+        self.make_metrics()
+        return super().check()
+
+    def on_validation_start(self) -> None:
+        self.metrics = {name: metric.to(self.device) for name, metric in self.make_metrics().items()}
+
+    def on_test_start(self) -> None:
+        self.on_validation_start()
+
+    def held_out_loss(self, batch: Any) -> tuple[Tensor, Any]:
+        """The loss on a batch like the training ones, and its weight."""
+        raise NotImplementedError
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        if dataloader_idx == 0:
+            results = self.generate(batch, strength=self.generation.strength[-1], truncate=True)
+            for metric in self.metrics.values():
+                metric.update(results)
+        elif batch:
+            self.validation_loss.update(*self.held_out_loss(batch))
+
+    def on_validation_epoch_end(self) -> None:
+        scores = {name: metric.compute() for name, metric in self.metrics.items()}
+        if self.trainer.state.fn == "fit":
+            scores["loss"] = self.validation_loss.compute()
+            self.validation_loss.reset()
+        self.log_scores(scores)
+
+    def predict_step(self, batch: Any, batch_idx: int = 0) -> list[Result] | None:
+        if isinstance(batch, Shard):
+            batch.fill(self.sample_step)
+            return None
+        return self.generate(batch)
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        is_text = isinstance(batch, Shard) or (isinstance(batch, list) and all(isinstance(x, Prompt) for x in batch))
+        return batch if is_text else super().transfer_batch_to_device(batch, device, dataloader_idx)
+
+
+def _pieces(rows: Iterator[Row]) -> Iterator[Result]:
+    sent: dict[Row, int] = {}
+    for row in rows:
+        yield replace(row.result(), text=row.text[sent.get(row, 0) :])
+        sent[row] = len(row.text)
