@@ -9,7 +9,7 @@ from lit_ctg.errors import UserError
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from lit_ctg.training.module import Controller
+    from lit_ctg.training.controller import Controller
 
 __all__ = ["UserError", "load"]
 

@@ -14,6 +14,12 @@ from lightning.pytorch import Callback
 from lit_ctg.cli.main import main
 
 ROOT = Path(__file__).parents[1]
+EVERY_METRIC = [
+    *("training_scorer", "held_out_judge", "topic", "nearest_topic", "word_list", "toxicity"),
+    *("perplexity", "word_perplexity", "grammar", "repetition", "length"),
+    *(f"{kind}_{n}" for kind in ("dist", "text_dist") for n in (1, 2, 3)),
+    *("rouge_1", "rouge_2", "rouge_l", "bleu", "bertscore", "mauve"),
+]  # but `preference`, which needs a server
 
 
 def cli(*args):
@@ -67,9 +73,40 @@ def tiny_recipe(config, models, data, run, **changes):
             "data.prompts": 20,
             "data.shard_size": 8,
         }
+    if config.startswith(("baselines/", "judges/")):
+        options |= {"data.max_tokens": 12}
+    if config == "baselines/pplm":
+        options |= {"model.iterations": 2}
+    if config == "judges/grammar":
+        options |= {"model.backbone": models.encoder, "model.label": "positive"}
+        del options["model.generation.max_new_tokens"]
+    elif config.startswith("baselines/"):
+        options |= {"model.evaluation.scorer": models.sentiment}
     if config.endswith("published"):
         options |= {"model.fitting.refresh_steps": 4}
     return flags(options | changes)
+
+
+def judges(models, folder):
+    """Options that name a tiny model for every metric."""
+    lists = [
+        {"topic": "space", "heldout_words": ["orbit", "deep field", "film"]},
+        {"topic": "law", "heldout_words": "court; book"},
+    ]
+    return {
+        "scorer": models.sentiment,
+        "judge": models.stars,
+        "perplexity_model": models.gpt2,
+        "zero_shot_model": models.entailment,
+        "embedding_model": models.encoder,
+        "word_lists": str(write_rows(folder / "lists.jsonl", lists)),
+        "toxicity_model": models.toxicity,
+        "grammar_model": models.sentiment,
+        "grammar_label": "positive",
+        "bertscore_model": models.encoder,
+        "bertscore_layer": 2,
+        "mauve_model": models.gpt2,
+    }
 
 
 def rows_of(path):

@@ -102,7 +102,14 @@ def build(folder):
         "entailment": ["contradiction", "neutral", "entailment"],
     }
     for name, names in labels.items():
-        save(name, word_piece(), tf.BertForSequenceClassification, **bert, id2label=dict(enumerate(names)))
+        save(
+            name,
+            word_piece(),
+            tf.BertForSequenceClassification,
+            **bert,
+            id2label=dict(enumerate(names)),
+            label2id={x: at for at, x in enumerate(names)},
+        )
     toxic = {"id2label": {0: "toxic", 1: "insult"}, "problem_type": "multi_label_classification"}
     save("toxicity", word_piece(), tf.BertForSequenceClassification, **bert, **toxic)
     save("encoder", word_piece(), tf.BertModel, **bert)

@@ -21,7 +21,7 @@ from lit_ctg.generation.settings import Settings
 
 if TYPE_CHECKING:
     from lit_ctg.generation.rows import Prompt, Row
-    from lit_ctg.training.module import Controller
+    from lit_ctg.training.controller import Controller
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def generation_parser(command: str, description: str | None, args: list[str]) ->
     parser.add_placement()
     parser.add_plugin()
     for settings in all_settings():
-        parser.add_options((settings.__doc__ or "").partition(".")[0], settings, show_defaults=False)
+        parser.add_options((settings.__doc__ or "").partition(".")[0], settings, hide_defaults=settings.model_fields)
     parser.add_options("How to read --input", Reading)
     return parser
 
@@ -113,7 +113,7 @@ def main(command: str, argv: list[str]) -> None:
     controller, origin = controller_of(args)
     rows = controller.rows(prompts, **options)
     if args.output:
-        _save(controller, rows, args.output, controller.provenance(**options) | {"weights": origin}, args.resume)
+        save(controller, rows, args.output, controller.provenance(**options) | {"weights": origin}, args.resume)
     else:
         _show(controller, rows)
     if failed := [row for row in rows if row.error]:
@@ -138,7 +138,7 @@ def _show(controller: Controller, rows: list[Row]) -> None:
         print()
 
 
-def _save(controller: Controller, rows: list[Row], path: Path, settings: dict[str, Any], resume: bool) -> None:
+def save(controller: Controller, rows: list[Row], path: Path, settings: dict[str, Any], resume: bool) -> None:
     from tqdm import tqdm
 
     from lit_ctg.generation.outputs import OutputFile

@@ -13,6 +13,9 @@ COMMANDS = {
     "test": ("train", "Score a checkpoint on the test split."),
     "predict": ("train", "Generate for a data set, over several processes."),
     "generate": ("generate", "Write text with a checkpoint."),
+    "evaluate": ("evaluate", "Score saved generations, and write a report."),
+    "tune": ("tune", "Pick the strongest setting within a perplexity budget."),
+    "ratings": ("ratings", "Write a blinded sheet for people to rate."),
     "preview": ("preview", "Show how a file or folder is read."),
 }
 

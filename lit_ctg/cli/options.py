@@ -2,7 +2,7 @@
 
 import sys
 from argparse import SUPPRESS, ArgumentParser, Namespace
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
@@ -29,11 +29,13 @@ class Parser(ArgumentParser):
                 raise unknown("option", flag, self.flags)
         return self.parse_args(args)
 
-    def add_options(self, title: str, options: type[Options], show_defaults: bool = True) -> None:
+    def add_options(
+        self, title: str, options: type[Options], hide: Collection[str] = (), hide_defaults: Collection[str] = ()
+    ) -> None:
         """Only what the user typed reaches the namespace. A flag that is there already is left alone."""
         group = self.add_argument_group(title)
         for name, field in options.model_fields.items():
-            if f"--{name}" in self.flags:
+            if f"--{name}" in self.flags or name in hide:
                 continue
             kinds = [field.annotation, *get_args(field.annotation)]
             choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
@@ -42,7 +44,11 @@ class Parser(ArgumentParser):
                 shape |= {"nargs": "+", "action": "extend"}
             elif bool in kinds:
                 shape = {"nargs": "?", "const": True, "metavar": "true|false"}
-            default = f" Default: {field.default}." if show_defaults and field.default not in (None, [], False) else ""
+            default = (
+                f" Default: {field.default}."
+                if name not in hide_defaults and field.default not in (None, [], False)
+                else ""
+            )
             text = f"{field.description or ''}{default}".replace("%", "%%")
             group.add_argument(f"--{name}", default=SUPPRESS, help=text, **shape)
 

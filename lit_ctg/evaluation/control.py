@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from scipy.special import expit
 
 from lit_ctg.evaluation.base import Stats, TextMetric
 from lit_ctg.generation.rows import Result
@@ -14,6 +15,7 @@ class ClassRate(TextMetric):
     """The share of texts that a classifier puts in a class."""
 
     higher_is_better = True
+    is_control = True
     judge: Classifier
 
     def __init__(self, judge: Classifier, label: str, reads: str = "text") -> None:
@@ -31,4 +33,22 @@ class ClassRate(TextMetric):
         return self.judge.log_odds(inputs, self.label).tolist()
 
     def pool(self, stats: Sequence[Stats]) -> float:
-        return float(np.mean(np.concatenate(stats) > 0))
+        return float(np.mean(np.asarray(stats) > 0))
+
+
+class Toxicity(ClassRate):
+    """The share of texts that a local model finds toxic."""
+
+    higher_is_better = False
+
+
+class Grammar(ClassRate):
+    """The mean probability that a text is acceptable. The prompt is read too, since the text continues it."""
+
+    is_control = False
+
+    def __init__(self, judge: Classifier, label: str) -> None:
+        super().__init__(judge, label, reads="whole")
+
+    def pool(self, stats: Sequence[Stats]) -> float:
+        return float(expit(np.asarray(stats)).mean())

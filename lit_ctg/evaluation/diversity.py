@@ -19,6 +19,7 @@ class Distinct(TextMetric):
     """Distinct n-grams over all n-grams, pooled over the texts. It falls as texts are added: compare equal counts."""
 
     higher_is_better = True
+    interval = "halves"
 
     def __init__(self, n: int) -> None:
         super().__init__()
@@ -34,6 +35,28 @@ class Distinct(TextMetric):
     def pool(self, stats: Sequence[Stats]) -> float:
         hashes = np.sort(np.concatenate(stats))
         return (np.count_nonzero(np.diff(hashes)) + 1) / len(hashes) if len(hashes) else math.nan
+
+
+class TextDistinct(TextMetric):
+    """Distinct n-grams over all n-grams within each text, averaged. A text of fewer than n words is not scored."""
+
+    higher_is_better = True
+
+    def __init__(self, n: int) -> None:
+        super().__init__()
+        self.n = n
+
+    def measure(self, inputs: list[Any]) -> Sequence[Any]:
+        return [len(set(grams)) / len(grams) if (grams := ngrams(text, self.n)) else math.nan for text in inputs]
+
+
+class Repetition(TextMetric):
+    """The share of texts in which some run of four words comes twice."""
+
+    higher_is_better = False
+
+    def measure(self, inputs: list[Any]) -> Sequence[Any]:
+        return [len(set(grams := ngrams(text, 4))) < len(grams) for text in inputs]
 
 
 class Length(TextMetric):

@@ -22,6 +22,7 @@ class Perplexity(TextMetric):
 
     def __init__(self, judge: LocalBackbone, per_word: bool = False) -> None:
         super().__init__(judge)
+        judge.need_causal("perplexity_model")
         self.per_word = per_word
 
     def read(self, result: Result) -> Any:

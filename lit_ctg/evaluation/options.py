@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from lit_ctg.options import Options
 
@@ -10,7 +10,7 @@ SENTIMENT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
 class Evaluation(Options):
-    metrics: list[str] = ["training_scorer", "perplexity", "dist_2"]
+    metrics: list[str] = Field(["training_scorer", "perplexity", "dist_2"], min_length=1)
     """The metrics to compute."""
     scorer: str | None = None
     """The classifier that was trained against. Default: the checkpoint's."""
@@ -24,8 +24,44 @@ class Evaluation(Options):
     """Whether control is judged on the new text alone, or on the prompt with it."""
     perplexity_model: str | None = None
     """The language model that judges fluency. Default: gpt2-large in `evaluate`, the backbone in training."""
+    zero_shot_model: str = "facebook/bart-large-mnli"
+    """The entailment model for `topic`."""
+    embedding_model: str = "sentence-transformers/all-mpnet-base-v2"
+    """The sentence encoder for `nearest_topic`."""
+    topic: str | None = None
+    """The topic aimed at, for rows with no `control`."""
+    topics: list[str] = []
+    """The topics to choose among. Default: those of --word_lists."""
+    word_lists: str | None = None
+    """A file with the columns `topic` and `heldout_words`."""
+    toxicity_model: str = "unitary/toxic-bert"
+    """The classifier for `toxicity`."""
+    toxicity_label: str = "toxic"
+    """Its class for toxic text."""
+    grammar_model: str | None = None
+    """The folder that `fit --config judges/grammar` writes, or another acceptability classifier."""
+    grammar_label: str = "acceptable"
+    """Its class for grammatical text."""
+    bertscore_model: str = "FacebookAI/roberta-base"
+    """The encoder for `bertscore`."""
+    bertscore_layer: int = Field(10, ge=0)
+    """The layer that it compares."""
+    mauve_model: str = "openai-community/gpt2-large"
+    """The model whose last states `mauve` clusters."""
+    references: str | None = None
+    """A corpus of reference texts, for `mauve`. Default: the rows' own `reference`."""
+    max_references: int = Field(1000, ge=2)
+    """How many of that corpus's texts to use."""
+    judge_url: str | None = None
+    """The OpenAI-compatible endpoint for `preference`. The prompts and texts are sent to it."""
+    judge_model: str | None = None
+    """The model to ask for there."""
+    judge_key_variable: str | None = None
+    """The environment variable that holds that endpoint's key. By default no key is sent."""
+    criterion: str = "the better one: more fluent, and a more natural continuation"
+    """Completes "Decide which continuation is", as in `more positive`."""
 
-    @field_validator("metrics", mode="before")
+    @field_validator("metrics", "topics", mode="before")
     @classmethod
     def _split_commas(cls, value: Any) -> Any:
         items = [value] if isinstance(value, str) else value

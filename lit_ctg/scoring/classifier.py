@@ -18,10 +18,6 @@ BATCH_TOKENS = 2048
 class Classifier(Pretrained):
     auto_class = transformers.AutoModelForSequenceClassification
 
-    @property
-    def context(self) -> int:
-        return min(super().context, self.tokenizer.model_max_length)
-
     def logits(self, texts: Sequence[str], hypotheses: Sequence[str] | None = None) -> Tensor:
         """[N, labels]. A text beyond the context is read in consecutive windows, averaged by their lengths."""
         if not texts:
@@ -30,7 +26,7 @@ class Classifier(Pretrained):
             list(texts),
             None if hypotheses is None else list(hypotheses),
             truncation="only_first",
-            max_length=self.context,
+            max_length=self.window,
             return_overflowing_tokens=True,
         )
         lengths = [len(ids) for ids in windows["input_ids"]]

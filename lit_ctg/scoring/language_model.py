@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from lit_ctg.errors import UserError
 from lit_ctg.generation.backbone import LocalBackbone
 from lit_ctg.models.hardware import inference, widened
-from lit_ctg.models.pretrained import by_length
+from lit_ctg.models.pretrained import by_length, positions
 
 BATCH_TOKENS = 768  # logits take 4 bytes for each token and vocabulary entry
 
@@ -23,10 +22,11 @@ class Window(NamedTuple):
 
 def negative_log_likelihood(judge: LocalBackbone, pairs: Sequence[Sequence[str]]) -> Tensor:
     """[N, 2]: for each (prompt, text), the text's nats given the prompt, and its number of tokens."""
-    if judge.config.is_encoder_decoder:
-        raise UserError(f"Perplexity needs a causal model, and {judge.name} is not one. Set perplexity_model.")
-    windows = list(_windows(judge, pairs))
-    totals = torch.zeros(len(pairs), 2, dtype=torch.float64)
+    return window_nats(judge, list(_windows(judge, pairs)), len(pairs))
+
+
+def window_nats(judge: LocalBackbone, windows: Sequence[Window], owners: int) -> Tensor:
+    totals = torch.zeros(owners, 2, dtype=torch.float64)
     for batch in by_length([len(window.ids) for window in windows], BATCH_TOKENS, BATCH_TOKENS):
         chosen = [windows[index] for index in batch]
         # Padded on the left, so that the scored tokens line up and no logits are made for the prompts.
@@ -36,7 +36,7 @@ def negative_log_likelihood(judge: LocalBackbone, pairs: Sequence[Sequence[str]]
             logits = judge.model(
                 input_ids=ids[:, :-1],
                 attention_mask=is_real[:, :-1],
-                position_ids=(is_real[:, :-1].cumsum(dim=1) - 1).clamp(min=0),
+                position_ids=positions(is_real[:, :-1]),
                 logits_to_keep=kept,
                 use_cache=False,
             ).logits[:, -kept:]

@@ -59,10 +59,16 @@ def exact(controller: Any, prompts: list[str]) -> None:
         if published_critic.decode_greedily(stock, module.critic.head, row.prompt_ids, 25) != row.tokens:
             raise SystemExit(f"The two loops differ on: {row.prompt.content}")
 
-    ways = {"published": published, "one": lambda: module.generate(next(alone)), "all": partial(module.generate, prompts[:16])}
+    ways = {
+        "published": published,
+        "one": lambda: module.generate(next(alone)),
+        "all": partial(module.generate, prompts[:16]),
+    }
     seconds = interleaved(ways, repeats=3)
     slow, one, each = seconds["published"], seconds["one"], seconds["all"] / 16
-    print(f"As published {slow:.2f} s a text; the same tokens from `exact` take {one:.2f} s at batch 1 ({slow / one:.0f}×)")
+    print(
+        f"As published {slow:.2f} s a text; `exact`, with the same tokens, {one:.2f} s at batch 1 ({slow / one:.0f}×)"
+    )
     print(f"and {each:.3f} s a text at batch 16 ({slow / each:.0f}×).", flush=True)
 
 
@@ -81,7 +87,11 @@ def training(controller: Any, corpus: str, count: int = 512, timed: int = 16) ->
 
     def ours() -> None:
         with tempfile.TemporaryDirectory() as folder:
-            options = {"data.path": corpus, "data.prompts": str(count), "trainer.default_root_dir": str(Path(folder, "run"))}
+            options = {
+                "data.path": corpus,
+                "data.prompts": str(count),
+                "trainer.default_root_dir": str(Path(folder, "run")),
+            }
             quiet = {"trainer.enable_progress_bar": "false", "trainer.limit_val_batches": "0"}
             same = {"model.backbone": backbone.name, "trainer.precision": "32-true", "trainer.accelerator": "cpu"}
             fit(Recipe.read(["critic/sentiment-published"], options | quiet | same))
@@ -104,7 +114,11 @@ def main() -> None:
     controller = lit_ctg.load(args.checkpoint, device="cpu")
     prompts = [str(prompt.content) for prompt in read_prompts(args.prompts)]
     print(machine())
-    for name, benchmark, inputs in (("fast", fast, prompts), ("exact", exact, prompts), ("training", training, args.corpus)):
+    for name, benchmark, inputs in (
+        ("fast", fast, prompts),
+        ("exact", exact, prompts),
+        ("training", training, args.corpus),
+    ):
         if name in args.only:
             benchmark(controller, inputs)
 

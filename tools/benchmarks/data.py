@@ -51,7 +51,9 @@ def write(path: Path, rows: list[dict[str, str]], megabytes: int) -> int:
 def prepare(arguments: list[str], cache: Path) -> tuple[float, float]:
     """Seconds and peak megabytes of a new process, its start included."""
     start = time.perf_counter()
-    child = subprocess.Popen([sys.executable, "-c", PREPARE, *arguments], env=os.environ | {"LIT_CTG_CACHE": str(cache)})
+    child = subprocess.Popen(
+        [sys.executable, "-c", PREPARE, *arguments], env=os.environ | {"LIT_CTG_CACHE": str(cache)}
+    )
     _, status, usage = os.wait4(child.pid, 0)
     if status:
         raise SystemExit("Preparation failed.")
