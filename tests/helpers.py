@@ -140,3 +140,14 @@ class Crash(Callback):
                 trainer.strategy.barrier()
                 os.kill(os.getpid(), signal.SIGKILL)
             raise CrashError
+
+
+class Terminate(Callback):
+    """Sends SIGTERM during the second batch of the loop in TERMINATE_IN."""
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx, *_):
+        if batch_idx == 1 and trainer.state.fn == os.environ.get("TERMINATE_IN"):
+            signal.raise_signal(signal.SIGTERM)
+
+    def on_predict_batch_end(self, trainer, module, outputs, batch, batch_idx, *_):
+        self.on_train_batch_start(trainer, module, batch, batch_idx)

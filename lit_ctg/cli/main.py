@@ -1,5 +1,6 @@
 """The entry point."""
 
+import io
 import logging
 import sys
 from importlib import import_module
@@ -30,6 +31,8 @@ def main(args: list[str] | None = None) -> None:
     if command in ("-h", "--help"):
         print(usage())
         return
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character still shows the text
+        sys.stdout.reconfigure(errors="backslashreplace")
     log = logging.getLogger("lit_ctg")
     log.handlers, log.propagate = [logging.StreamHandler()], False
     log.setLevel(logging.INFO)

@@ -31,7 +31,7 @@ def read_delimited(path: Path, report: Report, delimiter: str | None = None) -> 
     if quoted is None:
         quoted = delimiter != "\t" or _is_quoted_tsv(lines(path, reading.encoding))
     report.found("tsv" if delimiter == "\t" else "csv")
-    rows = islice(_cells(path, report, delimiter, quoted), 1 if declared else 0, None)
+    rows = islice(_cells(path, report, delimiter, quoted, _is_spaced(head, delimiter)), 1 if declared else 0, None)
     return _records(rows, path, report, may_be_ragged=delimiter == "\t")
 
 
@@ -49,6 +49,13 @@ def _fit(head: list[str], delimiter: str) -> tuple[int, float, bool]:
     # Where nothing is regular the table has one column, and the comma wins as the first candidate.
     regular *= regular > 0.5 and (has_columns or not count)
     return count, regular, delimiter != "," and regular > 0
+
+
+def _is_spaced(head: list[str], delimiter: str) -> bool:
+    """Whether a space follows the delimiter in the header and in every row, and so is no part of a cell."""
+    rows = [line.split(delimiter) for line in head if delimiter in line]
+    is_named = bool(rows) and any(map(is_known_name, rows[0]))
+    return delimiter != "\t" and is_named and all(row[1].startswith(" ") for row in rows)
 
 
 def _is_quoted_tsv(physical: Iterator[str]) -> bool:
@@ -79,7 +86,7 @@ def _is_quoted_tsv(physical: Iterator[str]) -> bool:
     return was_needed or is_everywhere
 
 
-def _cells(path: Path, report: Report, delimiter: str, quoted: bool) -> Iterator[Cells]:
+def _cells(path: Path, report: Report, delimiter: str, quoted: bool, is_spaced: bool) -> Iterator[Cells]:
     start, size = 1, 0
 
     def bounded() -> Iterator[str]:  # a row may span lines
@@ -91,7 +98,11 @@ def _cells(path: Path, report: Report, delimiter: str, quoted: bool) -> Iterator
             yield line
 
     reader = csv.reader(
-        bounded(), delimiter=delimiter, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE, strict=True
+        bounded(),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        strict=True,
+        skipinitialspace=is_spaced,
     )
     try:
         for cells in reader:

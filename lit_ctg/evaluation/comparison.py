@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 from lit_ctg.data.filters import as_label
 from lit_ctg.errors import UserError, unknown
@@ -88,12 +89,9 @@ def compare(
         for name, metric in metrics.items():
             if metric.judge is judge:
                 log.info("Scoring %s", name + (f" with {judge.name}" if judge else ""))
-                _record(
-                    comparison,
-                    name,
-                    {system: metric.scored(results, cached=True) for system, results in texts.items()},
-                    group_by,
-                )
+                progress = tqdm(texts.items(), unit="system", leave=False, delay=2, disable=None)
+                scored = {system: metric.scored(results, cached=True) for system, results in progress}
+                _record(comparison, name, scored, group_by)
         if judge:
             judge.unload()
     return comparison

@@ -41,6 +41,8 @@ def curve(comparison: Comparison) -> str | None:
                         f"{strength:g}", (x, y.value), (5, -9), textcoords="offset points", color=colour, size=8
                     )
         axes.set(xscale="log", xlabel="perplexity (lower is more fluent)", ylabel=control)
+        low, high = axes.get_xlim()
+        axes.set_xlim(low / 1.1, high * 1.1)  # so that a difference within the noise does not fill the chart
         for set_formatter in (axes.xaxis.set_major_formatter, axes.xaxis.set_minor_formatter):
             set_formatter(ticker.LogFormatter(labelOnlyBase=False, minor_thresholds=(2, 0.7)))
         axes.grid(which="both", alpha=0.2)

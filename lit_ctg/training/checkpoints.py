@@ -87,6 +87,8 @@ def build(module_class: type[Module], arguments: dict[str, Any]) -> Module:
 
 def load_module(path: str | Path, **options: Any) -> BaseModule:
     checkpoint = read(path)
+    if "evaluation" in checkpoint["hyper_parameters"]:  # it can name an endpoint, a key and files to read
+        checkpoint["hyper_parameters"]["evaluation"] = {}
     with pinned(pins_of(checkpoint)):
         module = build(class_of(checkpoint), checkpoint["hyper_parameters"] | options)
     load_weights(module, checkpoint)

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import signal
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lit_ctg.errors import UserError
 from lit_ctg.files import write_json, write_text
@@ -99,22 +101,40 @@ def _set_aside(stage: Stage) -> None:
     log.info("Its earlier results are now in %s", aside)
 
 
+class _Terminable(Callback):
+    """Lightning only notes SIGTERM outside training steps, and within them exits as if it had finished."""
+
+    def on_predict_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        self.stop_if_asked(trainer)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if isinstance(exception, SIGTERMException):
+            exception.code = 128 + signal.SIGTERM
+
+    @staticmethod
+    def stop_if_asked(trainer: Trainer) -> None:
+        if trainer.received_sigterm:
+            raise SystemExit(128 + signal.SIGTERM)
+
+
 def _run(step: Step, config: str, given: Path | None) -> None:
     stage = step.stage
     last = stage.checkpoints / "last.ckpt"
     resume = given or (last if step.action == "resume" and last.exists() else None)
     if stage.init_from and not resume:
         checkpoints.load_weights(stage.module, checkpoints.read(stage.resolve(stage.init_from)))
+    callbacks = _Opening(step, config), _Terminable()
     if stage.kind == "sample":
-        trainer = stage.trainer(_Opening(step, config), logger=False, limit_predict_batches=None, inference_mode=False)
+        trainer = stage.trainer(*callbacks, logger=False, limit_predict_batches=None, inference_mode=False)
         trainer.predict(stage.module, stage.data.sample_dataloader(stage.folder), return_predictions=False)
     else:
-        trainer = stage.trainer(_Opening(step, config), _Closing(stage.checkpoints, resume))
+        trainer = stage.trainer(*callbacks, _Closing(stage.checkpoints, resume))
         trainer.fit(stage.module, datamodule=stage.data, ckpt_path=resume, weights_only=True)
     trainer.strategy.barrier()
     if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
         write_json(step.path, step.record | {"done": True})
     trainer.strategy.barrier()
+    _Terminable.stop_if_asked(trainer)
 
 
 class _Closing(Callback):

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import transformers
 import yaml
+from huggingface_hub import utils as hub
 from jsonargparse import ArgumentError, ArgumentParser, Namespace
 from lightning.pytorch import Callback, Trainer, seed_everything
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
@@ -159,7 +160,10 @@ def default_precision(accelerator: str) -> str:
 
 def quieten() -> None:
     """Hide the libraries' banners, which would repeat at every stage."""
-    transformers.logging.disable_progress_bar()
+    were_downloads_shown = not hub.are_progress_bars_disabled()
+    transformers.logging.disable_progress_bar()  # which hides downloads too
+    if were_downloads_shown:
+        hub.enable_progress_bars()
     for name in ("lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.seed"):
         logging.getLogger(name).setLevel(logging.WARNING)
     for message in NOISE:

@@ -221,3 +221,9 @@ def test_a_file_that_cannot_be_read_is_refused_with_the_cause(name, content, mes
 def test_a_row_past_the_limit_is_refused(name, start, filler, tmp_path):
     with pytest.raises(UserError, match="longer than the limit"):
         read(saved(tmp_path, name, start + filler * ((MAX_ROW_CHARACTERS + 1_000_000) // len(filler))))
+
+
+def test_a_space_after_every_delimiter_is_no_part_of_a_cell(tmp_path):
+    spaced = saved(tmp_path, "a.csv", 'id, text\n1, plain\n2, " one, two"\n')
+    assert [row["text"] for row in read(spaced)] == ["plain", " one, two"]
+    assert read(saved(tmp_path, "b.csv", "id,text\n1, was good\n"))[0]["text"] == " was good"

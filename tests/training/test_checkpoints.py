@@ -146,3 +146,9 @@ def test_a_write_that_fails_leaves_the_old_checkpoint(checkpoint, tmp_path, monk
         checkpoints.SafeCheckpointIO().save_checkpoint({}, path)
     assert list(tmp_path.iterdir()) == [path]
     assert cli("generate", "--ckpt_path", path, "--prompt", "The").startswith("The")
+
+
+def test_no_address_is_taken_from_a_checkpoint(checkpoint, tmp_path):
+    planted = {"metrics": ["preference"], "judge_url": "http://127.0.0.1:1/v1", "judge_key_variable": "HOME"}
+    path = edited(checkpoint, tmp_path, lambda content: content["hyper_parameters"]["evaluation"].update(planted))
+    assert lit_ctg.load(path).evaluation.judge_url is None

@@ -74,3 +74,17 @@ def test_accumulated_gradients_and_a_raised_step_limit_resume_exactly(models, re
     fit("stopped")
     assert_same_weights(tmp_path / "stopped", tmp_path / "unbroken")
     assert lit_ctg.load(tmp_path / "stopped" / "checkpoints" / "best.ckpt").generate("The")[0].finish_reason
+
+
+def test_sigterm_saves_and_stops_both_sampling_and_training(checkpoint, models, reviews, tmp_path):
+    args = ["fit", *tiny_recipe("critic/sentiment", models, reviews, tmp_path), "--ckpt_path=last"]
+
+    def terminated(loop):
+        return shell(*args, "--trainer.callbacks=tests.helpers.Terminate", check=False, TERMINATE_IN=loop).returncode
+
+    assert terminated("predict") == 143
+    assert len(list(tmp_path.glob("stages/*/*.safetensors"))) == 2
+    assert terminated("fit") == 143
+    assert torch.load(tmp_path / "stages/first-critic/checkpoints/last.ckpt")["global_step"] == 2
+    cli(*args)
+    assert_same_weights(tmp_path, checkpoint.parents[1])
