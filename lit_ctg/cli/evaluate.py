@@ -49,10 +49,12 @@ def main(command: str, argv: list[str]) -> None:
     from lit_ctg.evaluation.comparison import compare, metrics_for
     from lit_ctg.evaluation.ratings import rating_metrics
     from lit_ctg.evaluation.report import write_report
-    from lit_ctg.evaluation.systems import read_systems
+    from lit_ctg.evaluation.systems import attach_references, read_systems
     from lit_ctg.models.hardware import Placement
 
     systems = read_systems(args.input, reading)
+    if options.references:
+        attach_references(systems, options.references)
     metrics = metrics_for(systems, options, Placement.named(args.device, args.dtype)) | rating_metrics(
         args.ratings, systems
     )

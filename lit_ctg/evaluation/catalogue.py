@@ -80,7 +80,7 @@ def make_metrics(options: Evaluation, models: Models, trained_against: Sequence[
 def _reference_texts(path: str, count: int) -> list[str]:
     """A fixed sample. Where the corpus comes with a test split, only that is drawn from."""
     reader = Reader(path)
-    reader.roles.need("text")
+    role = reader.roles.need("text", "target")
     split = "test" if any(record.split == "test" for record in reader) else None
-    texts = (record.values.get("text") or "" for record in reader if split in (None, record.split))
+    texts = (record.values.get(role) or "" for record in reader if split in (None, record.split))
     return heapq.nsmallest(count, filter(str.strip, texts), key=digest)

@@ -49,9 +49,9 @@ class Evaluation(Options):
     mauve_model: str = "openai-community/gpt2-large"
     """The model whose last states `mauve` clusters."""
     references: str | None = None
-    """A corpus of reference texts, for `mauve`. Default: the rows' own `reference`."""
+    """A corpus of reference texts. Default: the rows' own `reference`."""
     max_references: int = Field(1000, ge=2)
-    """How many of that corpus's texts to use."""
+    """How many of that corpus's texts `mauve` uses."""
     judge_url: str | None = None
     """The OpenAI-compatible endpoint for `preference`. The prompts and texts are sent to it."""
     judge_model: str | None = None

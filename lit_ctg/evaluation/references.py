@@ -29,7 +29,7 @@ def references_of(result: Result) -> list[str]:
 
 class ReferenceMetric(TextMetric):
     higher_is_better = True
-    needs = "a `reference` column"
+    needs = "a `reference` column, or --references with the same prompts or as many rows"
 
     def read(self, result: Result) -> Any:
         references = references_of(result)

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -96,3 +97,26 @@ def _result(position: int, record: Record, renamed: dict[str, str]) -> Result:
         position if row_id is None else row_id, values.get("sample", 0), strength, prompt, control,
         values.get("text") or "", values.get("finish_reason"), error, columns,
     )  # fmt: skip
+
+
+def attach_references(systems: Sequence[System], path: str) -> None:
+    """Take each row's references from a corpus: by prompt or, where it has none and a text for each id, in order.
+
+    Any other corpus pairs with no row, and serves MAUVE alone.
+    """
+    reader = Reader(path)
+    text_role = reader.roles.need("text", "target")
+    prompt_role = next((role for role in ("prompt", "source") if role in reader.roles.assigned), None)
+    results = [result for system in systems for result in system.results]
+    if prompt_role:
+        by_prompt: dict[str, list[Any]] = {result.context.strip(): [] for result in results}
+        for record in reader:
+            by_prompt.get(as_text(record.values.get(prompt_role)).strip(), []).append(record.values.get(text_role))
+        for result in results if any(by_prompt.values()) else []:
+            result.columns = {**result.columns, "reference": by_prompt[result.context.strip()]}
+        return
+    texts = [record.values.get(text_role) for record in islice(reader, len(results) + 1)]
+    for system in systems:
+        places = {row_id: at for at, row_id in enumerate(dict.fromkeys(str(result.id) for result in system.results))}
+        for result in system.results if len(places) == len(texts) else []:
+            result.columns = {**result.columns, "reference": texts[places[str(result.id)]]}

@@ -252,3 +252,19 @@ def test_every_metric_is_the_same_in_test_under_two_processes_as_in_evaluate(
     assert tested == pytest.approx(
         {name: figure["value"] for name, figure in report(tmp_path / "out")["a"].items()}, rel=1e-3
     )
+
+
+def test_references_come_from_a_corpus_by_prompt_or_in_order(models, tmp_path):
+    command = ["evaluate", "--input", texts(tmp_path / "a.jsonl", "a b", "c d", "e f"), "--output", tmp_path / "out"]
+    pairs = [{"prompt": "p1", "text": "c d"}, {"prompt": "p0", "text": "a x"}, {"prompt": "p9", "text": "e f"}]
+    cli(*command, "--metrics", "rouge_1", "--references", write_rows(tmp_path / "pairs.jsonl", pairs))
+    assert report(tmp_path / "out")["a"]["rouge_1"]["value"] == 0.75
+    assert report(tmp_path / "out", "details")["systems"]["a"]["unscored"] == {"rouge_1": 1}
+    lines = tmp_path / "lines.txt"
+    lines.write_text("a b\nx y\ne f\n")
+    cli(*command, "--metrics", "rouge_1", "--references", lines)
+    assert report(tmp_path / "out")["a"]["rouge_1"]["value"] == pytest.approx(2 / 3)
+    lines.write_text("a b\nc d\ne f\n" * 2)
+    assert "as many rows" in refusal(*command, "--metrics", "rouge_1", "--references", lines)
+    cli(*command, "--metrics", "mauve", "--mauve_model", models.gpt2, "--references", lines)
+    assert report(tmp_path / "out")["a"]["mauve"]["value"] == pytest.approx(1)

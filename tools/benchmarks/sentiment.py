@@ -24,7 +24,7 @@ VALIDATION_PROMPTS, TEST_PROMPTS, BUDGET = 200, 500, 1.25
 @dataclass(frozen=True)
 class System:
     config: str
-    strengths: tuple[float, ...] = ()  # the candidates; with none, the config's own setting stands
+    strengths: tuple[float, ...] = ()  # the candidates
     corpus: str | None = None
     fit: tuple[str, ...] = ()
     generate: tuple[str, ...] = ("--batch_size", "128")
@@ -35,15 +35,15 @@ class System:
 SYSTEMS = {
     "critic": System("critic/sentiment", (0.15, 0.4, 1), "imdb"),
     "critic-published": System("critic/sentiment-published", (1, 4, 12), "imdb", ("--data.prompts", "10240")),
-    "prompting": System("baselines/prompting", (0.25, 0.5, 1)),
+    "prompting": System("baselines/prompting", (0.25, 0.5, 1, 2)),
     "best-of-n": System("baselines/best-of-n", (0.25, 1)),
     "weighted": System("baselines/weighted", (0.5, 0.75, 1)),
-    "fudge": System("baselines/fudge", (0.5, 1, 2), "amazon-sentiment"),
-    "dexperts": System("baselines/dexperts", (0.3, 0.6, 1), "amazon-sentiment"),
+    "fudge": System("baselines/fudge", (0.5, 2, 6), "amazon-sentiment"),
+    "dexperts": System("baselines/dexperts", (1, 2, 4), "amazon-sentiment"),
     "class-conditional": System("baselines/class-conditional", (1,), "amazon-sentiment"),
     "gedi": System(
         "baselines/gedi",
-        (0.25, 0.5, 1),
+        (0.5, 0.7, 0.9),
         generate=("--batch_size", "128", "--use", "gedi", "--strength_unit", "30"),
         weights_of="class-conditional",
     ),
@@ -106,21 +106,17 @@ class Experiment:
             output = ["--output", self.output / kind / f"{file}.jsonl", "--resume"]
             lit_ctg("generate", *self.controller(name), *prompts, "--dtype", "bfloat16", *strength, *output)
 
-        generate("neutral", name, self.chosen(name))
-        if name == "critic-published":
-            generate("neutral", "critic-published-untuned", [])
+        # The published procedure is shown as it was published. The curve has its other strengths.
+        generate("neutral", name, [] if name == "critic-published" else self.chosen(name))
         if name == "critic":
             generate("neutral", "plain", ["--strength", 0])
             generate("negative", "plain", ["--strength", 0])
-        if name in ("critic", "best-of-n"):
             generate("negative", name, self.chosen(name))
 
     def report(self) -> None:
         order = ["plain", *SYSTEMS]
         for kind in ("neutral", "negative", "validation"):
-            files = sorted(
-                (self.output / kind).glob("*.jsonl"), key=lambda path: order.index(path.stem.removesuffix("-untuned"))
-            )
+            files = sorted((self.output / kind).glob("*.jsonl"), key=lambda path: order.index(path.stem))
             lit_ctg("evaluate", "--input", *files, *JUDGING, "--output", self.output / "reports" / kind)
 
 
