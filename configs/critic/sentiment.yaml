@@ -46,5 +46,7 @@ stages:
       generation: {strength: [0.3, 0.7], top_p: 0.97, batch_size: 128}
     data: {prompts: 4096}
   - name: critic
+    model:
+      generation: {candidates: 4000, exponent: 10}  # a wider choice of words keeps Dist-2 up after negative prompts
     data:
       stored: ["${stages}/plain-rollouts", "${stages}/steered-rollouts", "${stages}/more-rollouts"]

@@ -51,7 +51,9 @@ def main(command: str, argv: list[str]) -> None:
     from lit_ctg.evaluation.report import write_report
     from lit_ctg.evaluation.systems import attach_references, read_systems
     from lit_ctg.models.hardware import Placement
+    from lit_ctg.models.pretrained import hide_loading_bars
 
+    hide_loading_bars()
     systems = read_systems(args.input, reading)
     if options.references:
         attach_references(systems, options.references)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 import transformers
+from huggingface_hub import utils as hub
 from torch import Tensor, nn
 from transformers.utils import cached_file
 
@@ -126,6 +127,14 @@ class Pretrained:
                 f"Cannot load the model {self.name}: {first_line(error).rstrip('.')}. "
                 "Give the Hugging Face name or the folder of a model that needs no custom code."
             ) from error
+
+
+def hide_loading_bars() -> None:
+    """Downloads are still shown."""
+    were_downloads_shown = not hub.are_progress_bars_disabled()
+    transformers.logging.disable_progress_bar()  # which hides downloads too
+    if were_downloads_shown:
+        hub.enable_progress_bars()
 
 
 def by_length(lengths: Sequence[int], max_rows: int, max_tokens: int) -> Iterator[list[int]]:

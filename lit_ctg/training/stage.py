@@ -10,9 +10,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 import torch
-import transformers
 import yaml
-from huggingface_hub import utils as hub
 from jsonargparse import ArgumentError, ArgumentParser, Namespace
 from lightning.pytorch import Callback, Trainer, seed_everything
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
@@ -23,6 +21,7 @@ from pydantic import ValidationError
 from lit_ctg.data.module import CorpusData
 from lit_ctg.errors import UserError, first_line, unknown
 from lit_ctg.models.hardware import has_fast_bfloat16
+from lit_ctg.models.pretrained import hide_loading_bars
 from lit_ctg.options import explain
 from lit_ctg.training.checkpoints import Checkpointer, SafeCheckpointIO, Saving
 from lit_ctg.training.module import BaseModule
@@ -160,10 +159,7 @@ def default_precision(accelerator: str) -> str:
 
 def quieten() -> None:
     """Hide the libraries' banners, which would repeat at every stage."""
-    were_downloads_shown = not hub.are_progress_bars_disabled()
-    transformers.logging.disable_progress_bar()  # which hides downloads too
-    if were_downloads_shown:
-        hub.enable_progress_bars()
+    hide_loading_bars()
     for name in ("lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.seed"):
         logging.getLogger(name).setLevel(logging.WARNING)
     for message in NOISE:

@@ -1,6 +1,6 @@
 """CriticControl's speed against plain `generate` and the published work pattern, on a CPU in float32.
 
-python -m tools.benchmarks.critic CKPT PROMPTS CORPUS [--only fast exact training]
+python -m tools.benchmarks.critic CKPT PROMPTS CORPUS [--only fast exact training batches]
 """
 
 import argparse
@@ -103,12 +103,22 @@ def training(controller: Any, corpus: str, count: int = 512, timed: int = 16) ->
     print(f"ours {seconds['ours']:.1f} s ({slow / seconds['ours']:.1f}×).")
 
 
+def batches(controller: Any, prompts: list[str]) -> None:
+    """How often rounding makes a text depend on its batch."""
+    for dtype in ("float32", "bfloat16"):
+        controller.place("cpu", dtype)
+        large, small = (controller.generate(prompts[:200], batch_size=size) for size in (64, 13))
+        changed = sum(one.text != other.text for one, other in zip(large, small, strict=True))
+        print(f"{dtype}: {changed} of {len(large)} texts differ between batches of 64 and of 13.", flush=True)
+    controller.place("cpu")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkpoint")
     parser.add_argument("prompts", help="A file of prompts.")
     parser.add_argument("corpus", help="Texts of 30 words or more, for training.")
-    parser.add_argument("--only", nargs="+", default=["fast", "exact", "training"])
+    parser.add_argument("--only", nargs="+", default=["fast", "exact", "training", "batches"])
     args = parser.parse_args()
     quieten()
     controller = lit_ctg.load(args.checkpoint, device="cpu")
@@ -118,6 +128,7 @@ def main() -> None:
         ("fast", fast, prompts),
         ("exact", exact, prompts),
         ("training", training, args.corpus),
+        ("batches", batches, prompts),
     ):
         if name in args.only:
             benchmark(controller, inputs)
