@@ -90,7 +90,8 @@ def test_a_config_with_no_stages_is_an_ordinary_lightning_config_and_takes_init_
     tiny_step = ["--trainer.max_steps=1", "--model.fitting.learning_rate=1e-5"]
     cli("fit", "-c", tmp_path / "one.yaml", "--trainer.default_root_dir", new, "--init_from", checkpoint, *tiny_step)
     assert torch.load(new / "checkpoints" / "last.ckpt")["global_step"] == 1
-    torch.testing.assert_close(weights(new), weights(run), atol=1e-4, rtol=0)
+    for name in weights(run).keys() - {"reward_bar", "reward_spread"}:  # these two come from the new run's rollouts
+        torch.testing.assert_close(weights(new)[name], weights(run)[name], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
