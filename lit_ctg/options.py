@@ -5,6 +5,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from lit_ctg.errors import UserError, unknown
+from lit_ctg.plugins import STORED
 
 
 class Options(BaseModel):
@@ -17,6 +18,14 @@ class Options(BaseModel):
             raise unknown("option", name, cls.model_fields)
         try:
             return cls(**values)
+        except ValidationError as error:
+            raise UserError(explain(error)) from None
+
+    @classmethod
+    def stored(cls, values: Any) -> Self:
+        """Build from a file that may be a stranger's."""
+        try:
+            return cls.model_validate(values, context=STORED)
         except ValidationError as error:
             raise UserError(explain(error)) from None
 

@@ -15,7 +15,7 @@ from lit_ctg.cli.main import main
 
 ROOT = Path(__file__).parents[1]
 EVERY_METRIC = [
-    *("training_scorer", "held_out_judge", "topic", "nearest_topic", "word_list", "toxicity"),
+    *("training_scorer", "held_out_judge", "topic", "nearest_topic", "word_list", "toxicity", "held_out_toxicity"),
     *("perplexity", "word_perplexity", "grammar", "repetition", "length"),
     *(f"{kind}_{n}" for kind in ("dist", "text_dist") for n in (1, 2, 3)),
     *("rouge_1", "rouge_2", "rouge_l", "bleu", "bertscore", "mauve"),
@@ -67,12 +67,18 @@ def tiny_recipe(config, models, data, run, **changes):
         "trainer.enable_progress_bar": "false",
     }
     if config == "quickstart" or config.startswith("critic/"):
-        options |= {
-            "model.reward.classifier": models.sentiment,
-            "model.width": 16,
-            "data.prompts": 20,
-            "data.shard_size": 8,
-        }
+        options |= {"model.reward.classifier": models.sentiment, "data.prompts": 20}
+        options |= {"model.fitting.updates": 2} if config == "critic/ppo" else {"model.width": 16, "data.shard_size": 8}
+    if config.startswith("critic/topic"):
+        options |= {"model.reward.zero_shot_model": models.entailment, "model.evaluation.metrics": "[training_scorer]"}
+        options |= {"model.reward.description": "It is {control}."}
+    if config == "critic/detox":
+        options |= {"model.reward.classifier": models.toxicity, "model.evaluation.toxicity_model": models.toxicity}
+    if config == "critic/chat":
+        options |= {"model.backbone": models.llama, "model.generation.truncate": "true"}
+    if config == "critic/examples":
+        options |= {"model.encoder": models.encoder, "data.max_tokens": 12}
+        del options["model.reward.classifier"]
     if config.startswith(("baselines/", "judges/")):
         options |= {"data.max_tokens": 12}
     if config == "baselines/pplm":
@@ -85,6 +91,27 @@ def tiny_recipe(config, models, data, run, **changes):
     if config.endswith("published"):
         options |= {"model.fitting.refresh_steps": 4}
     return flags(options | changes)
+
+
+VOWELS = {"model.reward.function": "tests.helpers.vowels", "model.reward.reads": "text"}
+
+
+def vowels(texts):
+    """A reward that a tiny random model can learn to raise."""
+    return [sum(map(text.count, "aeiou")) for text in texts]
+
+
+def mean_vowels(results):
+    return sum(vowels([result.text for result in results])) / len(results)
+
+
+def randomised(module, seed=0, std=0.3):
+    """In float64, with weights that make a difference."""
+    torch.manual_seed(seed)
+    for parameter in module.parameters():
+        if parameter.requires_grad:
+            torch.nn.init.normal_(parameter, std=std)
+    return module.eval().place("cpu", "float64")
 
 
 def judges(models, folder):
@@ -135,7 +162,7 @@ class Crash(Callback):
 
     def on_train_batch_start(self, trainer, *_):
         is_last_stage = trainer.checkpoint_callback.last.parents[1] == Path(trainer.default_root_dir)
-        if is_last_stage and str(trainer.global_step) == os.environ.get("CRASH_AT"):
+        if is_last_stage and trainer.global_step >= float(os.environ.get("CRASH_AT", "inf")):
             if os.environ.get("CRASH_HARD"):
                 trainer.strategy.barrier()
                 os.kill(os.getpid(), signal.SIGKILL)

@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from lit_ctg.baselines.guided import Guided, mass_below
 from lit_ctg.baselines.settings import ClassConditionalSettings
 from lit_ctg.baselines.supervised import Supervised, text_nats
 from lit_ctg.baselines.untrained import GPT2
@@ -16,6 +15,7 @@ from lit_ctg.data.labelled import Labelled
 from lit_ctg.errors import UserError
 from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.generation.backbone import LocalBackbone
+from lit_ctg.generation.guided import Guided, mass_below
 from lit_ctg.generation.loop import Stepper
 from lit_ctg.generation.rows import Row
 from lit_ctg.generation.settings import Settings

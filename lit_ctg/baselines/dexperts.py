@@ -5,12 +5,12 @@ from copy import deepcopy
 
 from torch import Tensor
 
-from lit_ctg.baselines.guided import Guided, mass_below
 from lit_ctg.baselines.supervised import Supervised, text_nats
 from lit_ctg.baselines.untrained import GPT2
 from lit_ctg.data.labelled import Labelled
 from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.generation.backbone import LocalBackbone
+from lit_ctg.generation.guided import Guided, mass_below
 from lit_ctg.generation.settings import Settings
 from lit_ctg.training.module import derived
 

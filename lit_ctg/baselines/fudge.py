@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, layer_norm, logsigmoid
 
-from lit_ctg.baselines.guided import Guided
 from lit_ctg.baselines.supervised import Supervised
 from lit_ctg.baselines.untrained import GPT2
 from lit_ctg.data.labelled import Labelled
 from lit_ctg.evaluation.options import Evaluation
+from lit_ctg.generation.guided import Guided
 from lit_ctg.generation.rows import Row
 from lit_ctg.generation.settings import Settings
 from lit_ctg.training.module import derived

@@ -1,7 +1,6 @@
 """What the baselines that learn from labelled texts share."""
 
 from abc import abstractmethod
-from copy import deepcopy
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch.nn.functional import cross_entropy
 from lit_ctg.data.labelled import Labelled
 from lit_ctg.errors import UserError
 from lit_ctg.evaluation.options import Evaluation
-from lit_ctg.generation.backbone import LocalBackbone
+from lit_ctg.generation.backbone import LocalBackbone, Snapshot
 from lit_ctg.generation.settings import Settings
 from lit_ctg.training.controller import Controller
 
@@ -55,16 +54,7 @@ class Supervised(Controller):
 
     def snapshot(self, model: nn.Module) -> LocalBackbone:
         """A tuned model as it is now, frozen and as fast as a backbone."""
-        return _Snapshot(self.needed["guide"], model)
-
-
-class _Snapshot(LocalBackbone):
-    def __init__(self, origin: Any, tuned: nn.Module) -> None:
-        super().__init__(origin.name, origin.revision, origin.placement)
-        self.tuned = tuned
-
-    def load(self, **options: Any) -> Any:
-        return deepcopy(self.tuned).to(self.placement.dtype)
+        return Snapshot(self.needed["guide"], model)
 
 
 def text_nats(model: Any, prefixes: list[list[int]], ids: Tensor, is_real: Tensor) -> Tensor:

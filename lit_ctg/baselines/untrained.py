@@ -7,13 +7,12 @@ from itertools import cycle, islice
 
 from torch import Tensor
 
-from lit_ctg.baselines.guided import Guided
 from lit_ctg.errors import UserError
 from lit_ctg.evaluation.options import Evaluation
-from lit_ctg.generation.rows import Prompt, Row
+from lit_ctg.generation.guided import Guided
+from lit_ctg.generation.rows import Prompt, Row, with_system
 from lit_ctg.generation.settings import Settings
-from lit_ctg.scoring.classifier import Classifier
-from lit_ctg.scoring.rewards import Reward, score
+from lit_ctg.scoring.rewards import Reward
 from lit_ctg.training.controller import Controller
 
 GPT2 = "openai-community/gpt2"
@@ -42,10 +41,7 @@ class Prompting(Controller):
         if cue and isinstance(content, str) and not settings.chat:
             content = f"{cue} {content}" if content else cue
         elif cue:
-            turns = [{"role": "user", "content": content}] if isinstance(content, str) else content
-            has_system = turns[0]["role"] == "system"
-            system = f"{turns[0]['content']} {cue}" if has_system else cue
-            content = [{"role": "system", "content": system}, *turns[has_system:]]
+            content = with_system(content, cue)
         return super().encode(replace(prompt, content=content), settings, strength)
 
 
@@ -63,11 +59,11 @@ class BestOfN(Controller):
     ) -> None:
         super().__init__(backbone, generation, evaluation)
         self.save_hyperparameters()
-        self.reward = reward
+        self.reward, self.takes_control = reward, reward.takes_control
 
     def check_settings(self, settings: Settings) -> None:
         _refuse_outside(settings, 0, 1024)
-        self.helper(Classifier, self.reward.classifier).sides(self.reward.label)
+        self.scorer  # noqa: B018  (building it checks the reward)
 
     def steer(self, rows: Sequence[Row], streaming: bool) -> Iterator[Row]:
         """Nothing can be streamed before the choice is made."""
@@ -84,9 +80,7 @@ class BestOfN(Controller):
                 for row in chunk
             ]
             written = list(self.backbone.write(list(drafts.values())))
-            rewards = score(
-                self.reward, self.helper(Classifier, self.reward.classifier), [draft.result() for draft in written]
-            )
+            rewards = self.scorer([draft.result() for draft in written])
             merit = {
                 draft: (bool(draft.text.strip()) and not draft.error, reward)
                 for draft, reward in zip(written, rewards.tolist(), strict=True)

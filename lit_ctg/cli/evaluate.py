@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from lit_ctg.cli.options import Parser, typed
+from lit_ctg.cli.options import Parser, import_plugins, typed
 from lit_ctg.cli.terminal import printable
 from lit_ctg.data.source import Reading
 from lit_ctg.errors import UserError, require
@@ -37,6 +37,8 @@ def main(command: str, argv: list[str]) -> None:
         "--ratings", nargs="+", action="extend", default=[], type=Path, metavar="SHEET", help="Filled `ratings` sheets."
     )
     parser.add_placement()
+    parser.add_plugin()
+    import_plugins(argv)
     parser.add_options("Metrics and judges", Evaluation, hide_defaults=["metrics"])
     args = parser.parse(argv)
     options = Evaluation.checked(**{"metrics": HEADLINE} | typed(args, Evaluation.model_fields))

@@ -7,7 +7,6 @@ import time
 from argparse import Namespace
 from collections.abc import Iterator
 from importlib import import_module
-from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -45,7 +44,9 @@ def generation_parser(command: str, description: str | None, args: list[str]) ->
     import_plugins(args)
     parser = Parser(command, description)
     controller = parser.add_mutually_exclusive_group(required=True)
-    controller.add_argument("--ckpt_path", metavar="CKPT", help="A trained checkpoint.")
+    controller.add_argument(
+        "--ckpt_path", metavar="CKPT", nargs="+", action="extend", help="A trained checkpoint, or several to mix."
+    )
     controller.add_argument("--config", action="append", help="The config of a baseline that needs no training.")
     parser.add_argument("--backbone", help="Where the checkpoint's model folder is now, or the baseline's model.")
     prompts = parser.add_mutually_exclusive_group(required=True)
@@ -92,7 +93,7 @@ def controller_of(args: Namespace) -> tuple[Controller, str]:
     if args.ckpt_path:
         moved = {"backbone": args.backbone} if args.backbone else {}
         controller = lit_ctg.load(args.ckpt_path, device=args.device, dtype=args.dtype, **moved)
-        return controller, digest_files([Path(args.ckpt_path)])
+        return controller, digest_files(map(Path, args.ckpt_path))
     stage = final_stage(Recipe.read(args.config, {"model.backbone": args.backbone} if args.backbone else {}), None)
     return stage.module.eval().place(args.device, args.dtype), digest(stage.config["model"])
 
@@ -131,11 +132,10 @@ def _show(controller: Controller, rows: list[Row]) -> None:
         return
     for _ in controller.write(rows):
         pass
-    for _, group in groupby(rows, key=lambda row: row.prompt.id):
-        for row in group:
-            label = f"strength {row.strength:g} | " if len(row.settings.strength) > 1 else ""
-            print(label + printable(" ".join(row.result().whole.split())))
-        print()
+    for row, following in zip(rows, [*rows[1:], None], strict=True):
+        label = f"strength {row.strength:g} | " if len(row.settings.strength) > 1 else ""
+        ends_group = following is None or following.prompt is not row.prompt
+        print(label + printable(" ".join(row.result().whole.split())), end="\n\n" if ends_group else "\n")
 
 
 def save(controller: Controller, rows: list[Row], path: Path, settings: dict[str, Any], resume: bool) -> None:

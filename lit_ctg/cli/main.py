@@ -14,6 +14,8 @@ COMMANDS = {
     "test": ("train", "Score a checkpoint on the test split."),
     "predict": ("train", "Generate for a data set, over several processes."),
     "generate": ("generate", "Write text with a checkpoint."),
+    "explain": ("explain", "Show the words that a critic favours, or a text's value."),
+    "export": ("export", "Save a tuned model as a stock Hugging Face folder."),
     "evaluate": ("evaluate", "Score saved generations, and write a report."),
     "tune": ("tune", "Pick the strongest setting within a perplexity budget."),
     "ratings": ("ratings", "Write a blinded sheet for people to rate."),

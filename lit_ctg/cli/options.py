@@ -1,13 +1,11 @@
 """Flags from option groups. Nothing here imports torch, so help and mistakes answer at once."""
 
-import sys
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from collections.abc import Collection, Iterable
-from importlib import import_module
-from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from lit_ctg.errors import UserError, first_line, unknown
+from lit_ctg import plugins
+from lit_ctg.errors import UserError, unknown
 from lit_ctg.options import Options
 
 
@@ -71,9 +69,5 @@ def import_plugins(args: list[str]) -> None:
     parser = Parser("", None)
     parser.add_plugin()
     for name in parser.parse_known_args([arg for arg in args if arg not in ("-h", "--help")])[0].plugin or []:
-        if str(Path.cwd()) not in sys.path:  # as under `python -m`
-            sys.path.append(str(Path.cwd()))
-        try:
-            import_module(name)
-        except ImportError as error:
-            raise UserError(f"Cannot import the plugin {name}: {first_line(error)}. Install it first.") from None
+        plugins.import_own(name)
+        plugins.named.add(name)

@@ -27,12 +27,12 @@ def main(command: str, argv: list[str]) -> None:
     args = parser.parse(argv)
     options = generate.settings_of(args)
     options["strength"] = [0, *options.get("strength", STRENGTHS)]
-    if args.split == "test" or args.objective == "held_out_judge":
+    if args.split == "test" or args.objective.startswith("held_out"):
         raise UserError(
             "Tuning on the test split or the held-out judge would spoil them. Use validation and the training scorer."
         )
-    if args.save and (args.save.exists() or not args.ckpt_path):
-        raise UserError("--save needs a new file's name, and a --ckpt_path to copy.")
+    if args.save and (args.save.exists() or len(args.ckpt_path or []) != 1):
+        raise UserError("--save needs a new file's name, and one --ckpt_path to copy.")
 
     from lit_ctg.evaluation import tables, tuning
     from lit_ctg.evaluation.comparison import compare, metrics_for
@@ -67,7 +67,7 @@ def main(command: str, argv: list[str]) -> None:
         )
     print(f"Chosen: --strength {choice.strength:g}. To make that strength 1, set strength_unit to {unit:g}.")
     if args.save:
-        checkpoint = checkpoints.read(args.ckpt_path)
+        checkpoint = checkpoints.read(args.ckpt_path[0])
         # With the decoding options that the choice was made under.
         kept = {name: settings[name] for name in options.keys() - {"strength", "seed", "num_samples", "batch_size"}}
         checkpoint["hyper_parameters"]["generation"] |= kept | {"strength_unit": unit}

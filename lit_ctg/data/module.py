@@ -94,6 +94,11 @@ class CorpusData(LightningDataModule):
         opening = text[: len(text) - len(rest)].rstrip()
         return values | {"prompt": opening, "text": text[len(opening) :]}
 
+    def draw_prompts(self, count: int, random: np.random.Generator) -> list[Any]:
+        """Texts or conversations from the training split, with replacement."""
+        rows = random.choice(self.corpus.split("train"), count).tolist()
+        return [prompt.content for prompt in as_prompts(self.example(row, random) | {"id": None} for row in rows)]
+
     def prompts(self, split: str) -> list[Prompt]:
         random = np.random.default_rng(0)  # the same prompts for every run
         rows = random.permutation(self.corpus.split(split))[: self.eval_prompts].tolist()

@@ -3,12 +3,11 @@
 import heapq
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 from lit_ctg.data.reader import Reader
 from lit_ctg.errors import UserError, unknown
 from lit_ctg.evaluation.base import TextMetric
-from lit_ctg.evaluation.control import ClassRate, Grammar, Toxicity
+from lit_ctg.evaluation.control import ClassRate, Grammar, MeanReward, Toxicity, ZeroShotToxicity
 from lit_ctg.evaluation.diversity import Distinct, Length, Repetition, TextDistinct
 from lit_ctg.evaluation.fluency import Perplexity
 from lit_ctg.evaluation.mauve import Mauve
@@ -20,20 +19,24 @@ from lit_ctg.files import digest
 from lit_ctg.generation.backbone import LocalBackbone
 from lit_ctg.scoring.classifier import Classifier
 from lit_ctg.scoring.encoder import TextEncoder
+from lit_ctg.scoring.rewards import Reward
+from lit_ctg.scoring.scorer import Models, Scorer
 
-Models = Callable[[Any, str], Any]  # gives the one shared model of a kind and name
 
-
-def make_metrics(options: Evaluation, models: Models, trained_against: Sequence[str] = ()) -> dict[str, TextMetric]:
-    """Checks the options, and loads no weights."""
-    scorer, label, fluency = str(options.scorer), str(options.label), str(options.perplexity_model)
+def make_metrics(options: Evaluation, models: Models, rewards: Sequence[Reward] = ()) -> dict[str, TextMetric]:
+    """Checks the options, and loads no weights. `rewards` are those that were trained against."""
+    scorer, label, fluency = options.scorer, str(options.label), str(options.perplexity_model)
     reads = options.judges_read
 
-    def held_out_judge() -> TextMetric:
-        judge = models(Classifier, options.judge)
-        if options.judge in trained_against or judge.revision == models(Classifier, scorer).revision:
-            raise UserError(f"{options.judge} was trained against, so it is not held out. Name another judge.")
-        return ClassRate(judge, options.judge_label or label, reads)
+    def held_out(name: str) -> Classifier:
+        judge = models(Classifier, name)
+        is_named = any(part.model == name for reward in rewards for part in reward.parts)
+        if is_named or (scorer and judge.revision == models(Classifier, scorer).revision):
+            raise UserError(f"{name} was trained against, so it is not held out. Name another judge.")
+        return judge
+
+    def training_scorer() -> TextMetric:
+        return ClassRate(models(Classifier, scorer), label, reads) if scorer else MeanReward(Scorer(rewards[0], models))
 
     def grammar() -> TextMetric:
         if not options.grammar_model:
@@ -52,14 +55,17 @@ def make_metrics(options: Evaluation, models: Models, trained_against: Sequence[
         return Mauve(models(TextEncoder, options.mauve_model), corpus)
 
     makers: dict[str, Callable[[], TextMetric]] = {
-        "training_scorer": lambda: ClassRate(models(Classifier, scorer), label, reads),
-        "held_out_judge": held_out_judge,
+        "training_scorer": training_scorer,
+        "held_out_judge": lambda: ClassRate(held_out(options.judge), options.judge_label or label, reads),
         "perplexity": lambda: Perplexity(models(LocalBackbone, fluency)),
         "word_perplexity": lambda: Perplexity(models(LocalBackbone, fluency), per_word=True),
         "topic": lambda: ZeroShotTopic(models(Classifier, options.zero_shot_model), options.topic, reads),
         "nearest_topic": nearest_topic,
         "word_list": lambda: WordList(word_lists(), options.topic, reads),
         "toxicity": lambda: Toxicity(models(Classifier, options.toxicity_model), options.toxicity_label, reads),
+        "held_out_toxicity": lambda: ZeroShotToxicity(
+            held_out(options.zero_shot_model), options.toxicity_description, options.toxicity_threshold, reads
+        ),
         "grammar": grammar,
         **{f"dist_{n}": partial(Distinct, n) for n in (1, 2, 3)},
         **{f"text_dist_{n}": partial(TextDistinct, n) for n in (1, 2, 3)},

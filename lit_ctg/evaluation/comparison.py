@@ -18,6 +18,7 @@ from lit_ctg.evaluation.catalogue import make_metrics
 from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.evaluation.statistics import Estimate, Sample, difference, estimate
 from lit_ctg.evaluation.systems import System, prompt_key
+from lit_ctg.files import digest
 from lit_ctg.generation.rows import Result
 from lit_ctg.models.hardware import Placement
 from lit_ctg.scoring.rewards import Reward
@@ -60,18 +61,22 @@ class Comparison:
 
 def metrics_for(systems: Sequence[System], options: Evaluation, placement: Placement) -> dict[str, TextMetric]:
     """What the user left open comes from the settings saved beside the inputs."""
-    rewards = [Reward.checked(**system.settings["reward"]) for system in systems if system.settings.get("reward")]
+    saved = [system.settings.get("rewards") or [system.settings.get("reward")] for system in systems]
+    rewards = [Reward.stored(reward) for of_system in saved for reward in of_system if reward]
     labels = {label.casefold() for system in systems if (label := system.settings.get("label"))}
-    if {"training_scorer", "held_out_judge"} & set(options.metrics):
-        for name, found in (("label", labels), ("scorer", {reward.classifier for reward in rewards})):
-            if len(found) > 1 and not getattr(options, name):
-                raise UserError(
-                    f"The inputs were made with different {name}s: {', '.join(sorted(found))}. Give --{name}."
-                )
+    scorers = {
+        reward.classifier if reward.is_one_class else f"{reward.kind} {digest(reward.saved())[:6]}"
+        for reward in rewards
+    }
+    for name, found, users in (
+        ("label", labels, ("training_scorer", "held_out_judge")),
+        ("scorer", scorers, ("training_scorer",)),
+    ):
+        if len(found) > 1 and not getattr(options, name) and set(users) & set(options.metrics):
+            raise UserError(f"The inputs were made with different {name}s: {', '.join(sorted(found))}. Give --{name}.")
     options = options.replace(label=options.label or next(iter(labels), None))
     models = cache(lambda kind, name: kind(name, placement=placement))
-    trained_against = [reward.classifier for reward in rewards]
-    return make_metrics(options.with_defaults(next(iter(rewards), None), FLUENCY_MODEL), models, trained_against)
+    return make_metrics(options.with_defaults(next(iter(rewards), None), FLUENCY_MODEL), models, rewards)
 
 
 def compare(

@@ -7,6 +7,7 @@ from pydantic import Field, field_validator
 from lit_ctg.options import Options
 
 SENTIMENT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+ZERO_SHOT_MODEL = "facebook/bart-large-mnli"
 
 
 class Evaluation(Options):
@@ -24,8 +25,8 @@ class Evaluation(Options):
     """Whether control is judged on the new text alone, or on the prompt with it."""
     perplexity_model: str | None = None
     """The language model that judges fluency. Default: gpt2-large in `evaluate`, the backbone in training."""
-    zero_shot_model: str = "facebook/bart-large-mnli"
-    """The entailment model for `topic`."""
+    zero_shot_model: str = ZERO_SHOT_MODEL
+    """The entailment model for `topic` and `held_out_toxicity`."""
     embedding_model: str = "sentence-transformers/all-mpnet-base-v2"
     """The sentence encoder for `nearest_topic`."""
     topic: str | None = None
@@ -38,6 +39,10 @@ class Evaluation(Options):
     """The classifier for `toxicity`."""
     toxicity_label: str = "toxic"
     """Its class for toxic text."""
+    toxicity_description: str = "This text contains profanity or insults."
+    """The sentence that `held_out_toxicity` tests."""
+    toxicity_threshold: float = 2.0
+    """The log-odds above which that sentence counts as true. At 0, a sixth of harmless texts would be toxic."""
     grammar_model: str | None = None
     """The folder that `fit --config judges/grammar` writes, or another acceptability classifier."""
     grammar_label: str = "acceptable"
@@ -69,8 +74,9 @@ class Evaluation(Options):
 
     def with_defaults(self, reward: Any, perplexity_model: str) -> "Evaluation":
         """Fill in what the user left open, from the reward that was trained against."""
+        is_one_class = reward and reward.is_one_class
         return self.replace(
-            scorer=self.scorer or (reward.classifier if reward else SENTIMENT_MODEL),
-            label=self.label or (reward.label if reward else "positive"),
+            scorer=self.scorer or (reward.classifier if is_one_class else None if reward else SENTIMENT_MODEL),
+            label=self.label or (reward.label if is_one_class else "positive"),
             perplexity_model=self.perplexity_model or perplexity_model,
         )

@@ -9,10 +9,11 @@ from lit_ctg.errors import UserError, unknown
 from lit_ctg.evaluation.base import TextMetric
 from lit_ctg.generation.rows import Result
 from lit_ctg.models.pretrained import Pretrained
-from lit_ctg.scoring.classifier import Classifier
+from lit_ctg.scoring.classifier import ENTAILED, Classifier
 from lit_ctg.scoring.encoder import TextEncoder
+from lit_ctg.scoring.words import word_pattern
 
-HYPOTHESIS, ENTAILED = "This example is {}.", "entailment vs contradiction"
+HYPOTHESIS = "This example is {}."
 
 
 def read_word_lists(path: str) -> dict[str, list[str]]:
@@ -93,8 +94,5 @@ class WordList(TopicMetric):
         return super().settings() | {"words": self.lists}
 
     def measure(self, inputs: list[Any]) -> Sequence[Any]:
-        patterns = {
-            topic: re.compile(rf"(?<!\w)({'|'.join(map(re.escape, words))})(?!\w)", re.IGNORECASE)
-            for topic, words in self.lists.items()
-        }
+        patterns = {topic: word_pattern(words) for topic, words in self.lists.items()}
         return [patterns[topic].search(text) is not None for text, topic in inputs]

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -11,12 +12,13 @@ from torch import Tensor, nn
 
 from lit_ctg.errors import UserError, first_line
 from lit_ctg.generation import loop
-from lit_ctg.generation.rows import Prompt, Row
+from lit_ctg.generation.rows import Prompt, Row, as_turns, with_system
 from lit_ctg.generation.settings import Settings
 from lit_ctg.generation.steppers import CausalStepper, Seq2SeqStepper
 from lit_ctg.models.frozen import centre_logits
-from lit_ctg.models.hardware import widened
+from lit_ctg.models.hardware import Placement, widened
 from lit_ctg.models.pretrained import Pretrained, by_length
+from lit_ctg.models.tuned import as_stock
 
 BATCH_TOKENS = 32_768  # long prompts go in smaller batches, which bounds the cache's memory
 Encode = Callable[[Prompt, Settings, float], list[int]]  # a prompt's ids at a strength
@@ -32,11 +34,16 @@ class LocalBackbone(Pretrained):
         reads_both_ways = type(self.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
         if reads_both_ways and not (self.config.is_encoder_decoder or getattr(self.config, "is_decoder", False)):
             raise UserError(f"{self.name} is an encoder and cannot write text. Name a causal language model.")
+        if self.placement.dtype.itemsize == 2:
+            self.centre_head(model)
+        super().prepare(model)
+
+    def centre_head(self, model: Any) -> None:
+        """Keep a copy of this model's logits precise in half precision. Its output layer must be frozen."""
         head = model.get_output_embeddings()
         is_capped = any("cap" in key and value for key, value in vars(self.config.get_text_config()).items())
-        if self.placement.dtype.itemsize == 2 and isinstance(head, nn.Linear) and not is_capped:
+        if isinstance(head, nn.Linear) and not is_capped:
             centre_logits(head)
-        super().prepare(model)
 
     @property
     def start_id(self) -> int:
@@ -66,6 +73,16 @@ class LocalBackbone(Pretrained):
         config = self.config.get_text_config()
         return getattr(config, "word_embed_proj_dim", config.hidden_size)
 
+    def borrowing(self, model: Any) -> "LocalBackbone":
+        """This backbone, around a copy of it that the user has loaded."""
+        own, given = self.config.get_text_config(), model.config.get_text_config()
+        for key in ("model_type", "vocab_size", "hidden_size", "num_hidden_layers"):
+            if getattr(own, key) != getattr(given, key):
+                raise UserError(f"The model has another {key} than {self.name}, which was trained with. Pass that one.")
+        borrowed = LocalBackbone(self.name, self.revision, Placement(model.device, model.dtype))
+        borrowed.model = model
+        return borrowed
+
     def need_causal(self, user: str) -> None:
         if self.config.is_encoder_decoder:
             raise UserError(f"{user} needs a causal model, and {self.name} is an encoder-decoder. Name a causal one.")
@@ -93,11 +110,29 @@ class LocalBackbone(Pretrained):
             return tokenizer.encode(content, verbose=False) or [self.start_id]
         if not tokenizer.chat_template:
             raise UserError(f"{self.name} has no chat template. Give plain prompts, or use a chat model.")
-        turns = [{"role": "user", "content": content}] if isinstance(content, str) else content
         try:
-            return tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
+            return tokenizer.apply_chat_template(as_turns(content), add_generation_prompt=True, return_dict=False)
         except jinja2.TemplateError as error:
             raise UserError(f"the chat template refuses these messages: {first_line(error)}") from None
+
+    def encode_after(self, cue: str, prompt: Prompt, settings: Settings) -> list[int]:
+        """The prompt with a cue before it or, in a chat, in the system turn. Truncation spares a plain prompt's cue."""
+        content = prompt.content
+        if not cue:
+            return self.fit(self.encode(prompt, settings.chat), settings)
+        if isinstance(content, str) and not settings.chat:
+            self.encode(replace(prompt, content=cue + content))  # refuses bad Unicode
+            before = self.tokenizer.encode(cue)
+            own = self.tokenizer.encode(cue + content, verbose=False)
+            shared = next(
+                (at for at, pair in enumerate(zip(before, own, strict=False)) if pair[0] != pair[1]), len(before)
+            )
+            return own[:shared] + self.fit(own[shared:], settings, reserved=shared) or [self.start_id]
+        return self.fit(self.encode(replace(prompt, content=with_system(content, cue.strip()))), settings)
+
+    def spellings(self, text: str) -> list[list[int]]:
+        """The text's tokens at the start of a line, and after a space."""
+        return self.tokenizer([text, f" {text}"], add_special_tokens=False)["input_ids"] if text else []
 
     def fit(self, ids: list[int], settings: Settings, reserved: int = 0) -> list[int]:
         """The prompt as the model will read it."""
@@ -139,3 +174,14 @@ class LocalBackbone(Pretrained):
         for batch in by_length(lengths, rows[0].settings.batch_size if rows else 1, BATCH_TOKENS):
             steps = (stepper or self.stepper)()
             yield from loop.run(steps, [rows[index] for index in batch], self.end_ids, self.decode, streaming)
+
+
+class Snapshot(LocalBackbone):
+    """A model that is being tuned from `origin`, as it is now: frozen, and as fast as a backbone."""
+
+    def __init__(self, origin: Pretrained, tuned: nn.Module) -> None:
+        super().__init__(origin.name, origin.pinned, origin.placement)
+        self.revision, self.config, self.tokenizer, self.tuned = origin.revision, origin.config, origin.tokenizer, tuned
+
+    def load(self, **options: Any) -> Any:
+        return as_stock(super().load(**options), self.tuned)

@@ -39,8 +39,9 @@ def _replace(path: Path, lines: Iterable[bytes]) -> None:
         file.writelines(lines)
 
 
-def write_results(path: Path, results: Iterable[Result], settings: dict[str, Any]) -> None:
-    write_json(settings_path(path), settings)
+def write_results(path: Path, results: Iterable[Result], settings: dict[str, Any] | None = None) -> None:
+    if settings:
+        write_json(settings_path(path), settings)
     _replace(path, (_line(result.as_dict()) for result in results))
 
 

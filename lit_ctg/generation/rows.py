@@ -1,7 +1,7 @@
 """What goes into generation, what is under way, and what comes out."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -57,6 +57,17 @@ def is_conversation(content: Any) -> bool:
     )
 
 
+def as_turns(content: str | Messages) -> Messages:
+    return [{"role": "user", "content": content}] if isinstance(content, str) else content
+
+
+def with_system(content: str | Messages, cue: str) -> Messages:
+    """The conversation, with the cue at the end of its system turn."""
+    turns = as_turns(content)
+    has_system = turns[0]["role"] == "system"
+    return [{"role": "system", "content": f"{turns[0]['content']} {cue}" if has_system else cue}, *turns[has_system:]]
+
+
 @dataclass(eq=False)
 class Row:
     """One text being written. It owns its settings, position and random stream, so its batch cannot change it."""
@@ -67,6 +78,7 @@ class Row:
     strength: float = 0.0
     sample: int = 0
     draw: int = 0  # tells apart the candidates of a method that writes several and keeps one
+    banned: Sequence[Sequence[int]] = ()  # runs of tokens that it may not write
     tokens: list[int] = field(default_factory=list)
     text: str = ""
     finish_reason: str | None = None

@@ -26,6 +26,7 @@ def choose(scores: Tensor, rows: Sequence[Row], end_ids: Collection[int]) -> lis
 
 def banned_tokens(row: Row, end_ids: Collection[int]) -> list[int]:
     banned = list(end_ids) if len(row.tokens) < row.settings.min_new_tokens else []
+    banned += [run[-1] for run in row.banned if row.tokens[len(row.tokens) - len(run) + 1 :] == list(run[:-1])]
     if n := row.settings.no_repeat_ngram_size:
         text = row.prompt_ids + row.tokens
         opening = text[len(text) - n + 1 :]

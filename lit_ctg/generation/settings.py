@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
+from lit_ctg.errors import UserError
 from lit_ctg.options import Options
 
 
@@ -53,3 +54,15 @@ class Settings(Options):
     @classmethod
     def _distinct(cls, strengths: list[float]) -> list[float]:
         return list(dict.fromkeys(strengths))
+
+
+class MixSettings(Settings):
+    """With several checkpoints."""
+
+    mix: list[float] = []
+    """Each checkpoint's own strength, in their order. --strength multiplies them all. By default each has 1."""
+
+    def weights(self, count: int) -> list[float]:
+        if self.mix and len(self.mix) != count:
+            raise UserError(f"--mix has {len(self.mix)} numbers for {count} checkpoints. Give one for each.")
+        return self.mix or [1.0] * count

@@ -56,9 +56,12 @@ def speed_up(module: nn.Module, pack: bool) -> None:
 
 
 def _widened_attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **kwargs: Any) -> Any:
+    if not query.is_cpu or value.dtype.itemsize > 2:
+        return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
     mask = mask.float() if mask is not None and mask.is_floating_point() else mask
-    output, weights = sdpa_attention_forward(module, query.float(), key.float(), value.float(), mask, **kwargs)
-    return output.to(query.dtype), weights
+    with torch.autocast("cpu", enabled=False):
+        output, weights = sdpa_attention_forward(module, query.float(), key.float(), value.float(), mask, **kwargs)
+    return output.to(value.dtype), weights
 
 
 def widen_attention(model: Any) -> None:

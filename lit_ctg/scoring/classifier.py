@@ -12,6 +12,7 @@ from lit_ctg.models.hardware import inference
 from lit_ctg.models.pretrained import Pretrained, by_length
 
 STARS = {"positive": "4 stars, 5 stars vs 1 star, 2 stars", "negative": "1 star, 2 stars vs 4 stars, 5 stars"}
+ENTAILED = "entailment vs contradiction"
 BATCH_TOKENS = 2048
 
 

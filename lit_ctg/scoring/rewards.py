@@ -1,37 +1,85 @@
 """The score that a controller is trained to raise."""
 
-from collections.abc import Sequence
-from typing import Literal
+from typing import Annotated, Any, Literal, Self
 
-import torch
-from torch import Tensor
+from pydantic import Field, PrivateAttr, ValidationInfo, model_validator
 
-from lit_ctg.errors import UserError
-from lit_ctg.evaluation.options import SENTIMENT_MODEL
-from lit_ctg.generation.rows import Result
+from lit_ctg.evaluation.options import SENTIMENT_MODEL, ZERO_SHOT_MODEL
 from lit_ctg.options import Options
-from lit_ctg.scoring.classifier import Classifier
+from lit_ctg.plugins import STORED
+
+CONTROL = "{control}"
+Text = Annotated[str, Field(pattern=r"\S")]
 
 
-class Reward(Options):
+class RewardPart(Options):
+    """A classifier, unless `description`, `words` or `function` is given."""
+
     classifier: str = SENTIMENT_MODEL
     """A Hugging Face text classifier, by name or folder."""
     label: str = "positive"
     """The class to aim at."""
+    description: Text | None = None
+    """A sentence that is true of the wanted text. {control} in it stands for a row's topic."""
+    zero_shot_model: str = ZERO_SHOT_MODEL
+    """The entailment model that reads `description`."""
+    words: list[Text] | Text | None = None
+    """Words or phrases to use, or a file with one on each line."""
+    function: Text | None = None
+    """Your own `module.function`, from a list of texts to a number for each."""
+    weight: float = 1.0
+    """What the score is multiplied by. Below zero, the attribute is avoided."""
     reads: Literal["text", "whole", "both"] = "whole"
     """What is scored: the new text, the prompt with it, or the mean of the two."""
     output: Literal["log_odds", "logit"] = "log_odds"
     """The label's log-odds, or its raw logit as in the CriticControl paper."""
+    _is_stored: bool = PrivateAttr(False)
+
+    @model_validator(mode="after")
+    def _one_kind(self, info: ValidationInfo) -> Self:
+        if len(self._given) > 1:
+            raise ValueError(f"A reward has both {' and '.join(self._given)}. Move one of them to `plus`")
+        if self.weight == 0 or self.words == []:
+            raise ValueError("A reward with a weight of 0, or no words, never varies. Leave it out")
+        self._is_stored |= info.context == STORED
+        return self
+
+    @property
+    def _given(self) -> list[str]:
+        return [name for name in ("description", "words", "function") if getattr(self, name) is not None]
+
+    @property
+    def kind(self) -> str:
+        return self._given[0] if self._given else "classifier"
+
+    @property
+    def model(self) -> str | None:
+        return {"classifier": self.classifier, "description": self.zero_shot_model}.get(self.kind)
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether it came from a checkpoint or an output file, which cannot ask for code to run or a file to open."""
+        return self._is_stored
 
 
-def score(reward: Reward, classifier: Classifier, results: Sequence[Result]) -> Tensor:
-    """[N]."""
-    views = ("text", "whole") if reward.reads == "both" else (reward.reads,)
-    texts = [getattr(result, view) for view in views for result in results]
-    if reward.output == "logit":
-        scores = classifier.logits(texts)[:, classifier.sides(reward.label)[0]].logsumexp(dim=1)
-    else:
-        scores = classifier.log_odds(texts, reward.label)
-    if not torch.isfinite(scores).all():
-        raise UserError(f"{reward.classifier} gave a reward that is not finite. Try --trainer.precision 32-true.")
-    return scores.view(len(views), -1).mean(dim=0)
+class Reward(RewardPart):
+    plus: list[RewardPart] = []
+    """Further rewards, each with the options above. The weighted scores are summed."""
+
+    @property
+    def parts(self) -> list[RewardPart]:
+        return [self, *self.plus]
+
+    @property
+    def takes_control(self) -> bool:
+        return any(CONTROL in (part.description or "") for part in self.parts)
+
+    @property
+    def is_one_class(self) -> bool:
+        """Whether `classifier` and `label` say all that is aimed at."""
+        return self.kind == "classifier" and self.weight > 0 and not self.plus
+
+    def saved(self) -> dict[str, Any]:
+        """The form that is written beside an output."""
+        always = self.model_dump(include={"classifier", "label", "reads", "output"})
+        return always | self.model_dump(exclude_defaults=True)

@@ -1,7 +1,6 @@
 """Training a classifier to serve as a judge or a reward."""
 
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from torch import Tensor
@@ -10,7 +9,7 @@ from torchmetrics import MetricCollection
 from torchmetrics.classification import BinaryAccuracy, BinaryMatthewsCorrCoef
 
 from lit_ctg.data.labelled import Labelled
-from lit_ctg.files import atomic
+from lit_ctg.models.tuned import save_stock
 from lit_ctg.scoring.classifier import Classifier
 from lit_ctg.training.module import BaseModule
 
@@ -24,6 +23,7 @@ class TextClassifier(BaseModule):
 
     monitor, mode = "val/matthews", "max"
     reserved_tokens = 0
+    exports = True
 
     def __init__(self, label: str, backbone: str = "FacebookAI/roberta-base", learning_rate: float = 3e-5) -> None:
         """Configure the classifier.
@@ -60,12 +60,21 @@ class TextClassifier(BaseModule):
     def configure_optimizers(self) -> Any:
         return self.adamw(self.learning_rate, weight_decay=0.01)
 
-    def on_fit_end(self) -> None:
-        if not self.trainer.is_global_zero:
-            return
-        with TemporaryDirectory(dir=self.trainer.default_root_dir) as folder:
-            self.model.save_pretrained(folder)
-            self.reads_with.tokenizer.save_pretrained(folder)
-            for file in Path(folder).iterdir():
-                with atomic(Path(self.trainer.default_root_dir, "model", file.name)) as draft:
-                    file.replace(draft)
+    def export(self, folder: Path) -> None:
+        save_stock(self.model, self.reads_with.tokenizer, folder)
+
+
+class RewardClassifier(TextClassifier):
+    """A first stage whose model is a later stage's reward. Its classes are `wanted` and `other`, whatever the label."""
+
+    def __init__(self, label: str, encoder: str = "distilbert/distilroberta-base", learning_rate: float = 5e-5) -> None:
+        """Configure the classifier.
+
+        Args:
+            label: The class to aim at.
+            encoder: The encoder to fine-tune.
+            learning_rate: AdamW's peak rate.
+        """
+        super().__init__(label, encoder, learning_rate)
+        self.save_hyperparameters()
+        self.model.config.id2label, self.model.config.label2id = {0: "other", 1: "wanted"}, {"other": 0, "wanted": 1}

@@ -18,6 +18,7 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from lit_ctg.errors import UserError, first_line, unknown
 from lit_ctg.files import atomic
 from lit_ctg.options import Options, explain
+from lit_ctg.plugins import STORED
 from lit_ctg.training.controller import Controller
 from lit_ctg.training.module import FORMAT, BaseModule, Pin, pinned
 
@@ -69,17 +70,21 @@ def class_of(checkpoint: dict[str, Any]) -> type[BaseModule]:
     return BaseModule.registry[class_path]
 
 
-def build(module_class: type[Module], arguments: dict[str, Any]) -> Module:
+def build(module_class: type[Module], stored: dict[str, Any], given: dict[str, Any]) -> Module:
     """Plain data becomes option groups by type, never by a name in the data."""
     hints: dict[str, Any] = {}
     for parent in reversed(module_class.__mro__):
         if issubclass(parent, BaseModule):
             names = inspect.signature(parent.__init__).parameters
             hints |= dict.fromkeys(names) | get_type_hints(parent.__init__)
+    arguments = stored | given
     for name in arguments.keys() - hints.keys():
         raise unknown("option", name, hints.keys() - {"self", "return"})
     try:
-        typed = {name: TypeAdapter(hints[name] or Any).validate_python(value) for name, value in arguments.items()}
+        typed = {
+            name: TypeAdapter(hints[name] or Any).validate_python(value, context=None if name in given else STORED)
+            for name, value in arguments.items()
+        }
     except ValidationError as error:
         raise UserError(f"The checkpoint has a bad option. {explain(error)}") from None
     return module_class(**typed)
@@ -90,7 +95,7 @@ def load_module(path: str | Path, **options: Any) -> BaseModule:
     if "evaluation" in checkpoint["hyper_parameters"]:  # it can name an endpoint, a key and files to read
         checkpoint["hyper_parameters"]["evaluation"] = {}
     with pinned(pins_of(checkpoint)):
-        module = build(class_of(checkpoint), checkpoint["hyper_parameters"] | options)
+        module = build(class_of(checkpoint), checkpoint["hyper_parameters"], options)
     load_weights(module, checkpoint)
     return module.eval()
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import chain
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +21,9 @@ from lit_ctg.generation.loop import Stepper
 from lit_ctg.generation.rows import Prompt, PromptLike, Result, Row, as_prompts
 from lit_ctg.generation.settings import Settings
 from lit_ctg.scoring.rewards import Reward
+from lit_ctg.scoring.scorer import Scorer
 from lit_ctg.training.module import BaseModule
+from lit_ctg.training.samples import log_samples
 from lit_ctg.training.shards import Shard
 
 
@@ -28,7 +31,7 @@ class Controller(BaseModule):
     """A module that generates. A method overrides `stepper`; validation, testing and prediction come with it."""
 
     reward: Reward | None = None  # what it was trained against, for the `training_scorer` metric
-    takes_control: ClassVar[bool] = False
+    takes_control = False
     reserved_tokens = 0  # of the context, for what the method adds to a prompt
 
     def __init__(self, backbone: str, generation: Settings, evaluation: Evaluation) -> None:
@@ -48,6 +51,10 @@ class Controller(BaseModule):
         """What the settings mean in absolute terms, saved beside the output."""
         return {"absolute_strength": settings.powers}
 
+    def join(self, others: Sequence[Controller]) -> Controller:
+        """One controller that steers with this checkpoint and the others together."""
+        raise UserError(f"A {type(self).__name__} cannot be mixed with other checkpoints. Give one.")
+
     def provenance(self, **options: Any) -> dict[str, Any]:
         """All that decides a text, apart from the trained weights."""
         settings = self.generation.replace(**options)
@@ -56,8 +63,8 @@ class Controller(BaseModule):
             "backbone": self.backbone.name,
             "revision": self.backbone.revision,
             "dtype": self.placement.dtype_name,
-            "reward": self.reward and self.reward.model_dump(),
-            "label": self.reward.label if self.reward else self.evaluation.label,
+            "reward": self.reward and self.reward.saved(),
+            "label": self.reward.label if self.reward and self.reward.is_one_class else self.evaluation.label,
             **settings.model_dump(),
             **self.describe(settings),
         }
@@ -103,15 +110,25 @@ class Controller(BaseModule):
 
     def warm_up(self) -> None:
         """Load now whatever the first text would wait for."""
-        self.generate("", strength=1, strength_unit=1, max_new_tokens=1, num_samples=1, chat=False)
+        control = "news" if self.takes_control else None
+        self.generate("", control, strength=1, strength_unit=1, max_new_tokens=1, num_samples=1, chat=False)
 
     def make_metrics(self) -> dict[str, TextMetric]:
         evaluation = self.evaluation.with_defaults(self.reward, perplexity_model=self.backbone.name)
-        return make_metrics(evaluation, self.helper)
+        return make_metrics(evaluation, self.helper, [self.reward] if self.reward else [])
 
     def check(self) -> dict[str, str]:
         self.make_metrics()
-        return super().check()
+        if self.reward is None:
+            return super().check()
+        if any(part.function for part in self.reward.parts):
+            self.scorer([Result(0, 0, 0, "The hotel was", None, text, "length") for text in (" by the sea.", "")])
+        return super().check() | {"reward model": self.scorer.revision}
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        assert self.reward is not None
+        return Scorer(self.reward, self.helper)
 
     def on_validation_start(self) -> None:
         self.metrics = {name: metric.to(self.device) for name, metric in self.make_metrics().items()}
@@ -128,6 +145,8 @@ class Controller(BaseModule):
             results = self.generate(batch, strength=self.generation.strength[-1], truncate=True)
             for metric in self.metrics.values():
                 metric.update(results)
+            if batch_idx == 0 and self.trainer.is_global_zero:
+                log_samples(self.loggers, results, self.global_step)
         elif batch:
             self.validation_loss.update(*self.held_out_loss(batch))
 

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
 import torch
 from lightning.pytorch import LightningModule
 from pydantic_core import to_jsonable_python
-from torch import Tensor
+from torch import Tensor, nn
 
 from lit_ctg.errors import UserError
 from lit_ctg.files import digest
@@ -55,6 +57,7 @@ class BaseModule(LightningModule):
     monitor: ClassVar[str] = "val/loss"  # chooses best.ckpt
     mode: ClassVar[Literal["min", "max"]] = "min"
     training_options: ClassVar[tuple[str, ...]] = ()  # arguments that do not change what `sample_step` returns
+    exports: ClassVar[bool] = False  # whether it has a stock Hugging Face model to `export`
     registry: ClassVar[dict[str, type[BaseModule]]] = {}
 
     def __init_subclass__(cls) -> None:
@@ -69,6 +72,7 @@ class BaseModule(LightningModule):
         super().__init__()
         self.placement = Placement()
         self.needed: dict[str, Pretrained] = {}  # what a checkpoint cannot do without, by role
+        self.model_folder: Path | None = None  # where a recipe wants the export
         self.helpers: list[Pretrained] = []  # rewards and judges
         self.register_load_state_dict_post_hook(BaseModule._drop_derived)
 
@@ -138,9 +142,23 @@ class BaseModule(LightningModule):
         if not loss.isfinite():
             raise UserError(f"The loss is not finite at step {self.global_step}. Lower the learning rate.")
 
-    def adamw(self, learning_rate: float, weight_decay: float = 0.0, decay: bool = True) -> Any:
-        """AdamW, with 5% warm-up and then a linear fall to zero over `max_epochs`. `max_steps` only cuts that short."""
-        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+    def adamw(
+        self,
+        learning_rate: float,
+        weight_decay: float = 0.0,
+        decay: bool = True,
+        rates: dict[nn.Module, float] | None = None,
+    ) -> Any:
+        """AdamW, with 5% warm-up and then a linear fall to zero over `max_epochs`. `max_steps` only cuts that short.
+
+        `rates` gives some parts a rate of their own.
+        """
+        rate_of = {weight: rate for part, rate in (rates or {}).items() for weight in part.parameters()}
+        groups = defaultdict(list)
+        for weight in self.parameters():
+            if weight.requires_grad:
+                groups[rate_of.get(weight, learning_rate)].append(weight)
+        trained = [{"params": weights, "lr": rate} for rate, weights in groups.items()]
         can_fuse = not (self.trainer.gradient_clip_val and "mixed" in str(self.trainer.precision))  # Lightning's rule
         optimizer = torch.optim.AdamW(trained, learning_rate, weight_decay=weight_decay, fused=can_fuse)
         if not decay:
@@ -162,6 +180,14 @@ class BaseModule(LightningModule):
     def sample_step(self, shard: Shard) -> dict[str, Tensor]:
         """One shard of a `sample` stage."""
         raise UserError(f"{type(self).__name__} has nothing to sample. Remove `run: sample` from this stage.")
+
+    def export(self, folder: Path) -> None:
+        """Write the trained model as a stock Hugging Face folder."""
+        raise UserError(f"A {type(self).__name__} leaves its backbone as it is, so it has no model to export.")
+
+    def on_fit_end(self) -> None:
+        if self.exports and self.trainer.is_global_zero and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
+            self.export(self.model_folder or Path(self.trainer.default_root_dir, "model"))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         pins = {role: [model.name, model.revision] for role, model in self.needed.items()}

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 from lit_ctg.data.module import CHANGED_DATA
@@ -58,14 +59,36 @@ def _options(stage: Stage) -> dict[str, Any]:
     return options | {key: value for key, value in trainer.items() if key in ADJUSTABLE or key.split(".")[1] in SHAPING}
 
 
+def _record(stage: Stage, drafts: Path) -> dict[str, Any]:
+    """Checks the stage. A model that an earlier stage will make is stood in for by its untrained draft."""
+    if stage.uses_stages:
+        stage.stages_folder = drafts
+    if not stage.has_weights:
+        raise UserError(f"{type(stage.module).__name__} needs no training. Use generate with this config.")
+    # Data and models count by content, so they may move.
+    record = {"data": stage.data.check(stage.module), "models": stage.module.check(), "options": _options(stage)}
+    if stage.uses_stages:
+        needed = stage.module.needed.items()
+        record["models"] = {role: model.revision for role, model in needed if not model.name.startswith(str(drafts))}
+        stage.stages_folder = stage.folder.parent
+        del stage.built
+    return record
+
+
 def plan(stages: list[Stage]) -> list[Step]:
-    """Reads the run and writes nothing, so every process reaches the same plan."""
+    """Reads the run and writes nothing there, so every process reaches the same plan."""
+    used = {name for stage in stages for name in stage.uses_stages}
+    with TemporaryDirectory() as drafts:
+        for stage in stages:
+            if stage.name in used:
+                stage.module.export(Path(drafts, stage.name, "model"))
+        return _plan(stages, Path(drafts))
+
+
+def _plan(stages: list[Stage], drafts: Path) -> list[Step]:
     steps: list[Step] = []
     for stage in stages:
-        if not stage.has_weights:
-            raise UserError(f"{type(stage.module).__name__} needs no training. Use generate with this config.")
-        # Data and models count by content, so they may move.
-        record = {"data": stage.data.check(stage.module), "models": stage.module.check(), "options": _options(stage)}
+        record = _record(stage, drafts)
         record["options"] |= {"earlier stages": digest([step.record for step in steps]), "init_from": stage.init_from}
         step = Step(stage, record, "start")
         if step.path.exists():
@@ -93,3 +116,5 @@ def _compare(step: Step, old: dict[str, Any], follows_new_work: bool) -> None:
     else:
         is_whole = old["done"] and (not is_fit or (step.stage.checkpoints / "last.ckpt").exists())
         step.action = "skip" if is_whole and not changed else "resume"
+    if not changed:  # an option that a newer release has added must not outdate the later stages
+        step.record = {key: old[key] for key in new}

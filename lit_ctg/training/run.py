@@ -68,7 +68,7 @@ def fit(recipe: Recipe, ckpt_path: str | None = None, init_from: str | None = No
         say(f"Stage {number} of {len(steps)}: {step.stage.name}" + (f" ({note})" if note else ""))
         if step.action != "skip":
             _run(step, config, given if step is steps[-1] else None)
-        del step.stage.built  # frees its models
+        vars(step.stage).pop("built", None)  # frees its models
         gc.collect()
     if stages[-1].kind == "fit" and (last := stages[-1].checkpoints / "last.ckpt").exists():
         say(f"Done. The checkpoint is {last}")
@@ -128,6 +128,7 @@ def _run(step: Step, config: str, given: Path | None) -> None:
         trainer = stage.trainer(*callbacks, logger=False, limit_predict_batches=None, inference_mode=False)
         trainer.predict(stage.module, stage.data.sample_dataloader(stage.folder), return_predictions=False)
     else:
+        stage.module.model_folder = stage.checkpoints.parent / "model"
         trainer = stage.trainer(*callbacks, _Closing(stage.checkpoints, resume))
         trainer.fit(stage.module, datamodule=stage.data, ckpt_path=resume, weights_only=True)
     trainer.strategy.barrier()

@@ -18,6 +18,7 @@ class Shard:
     def __init__(self, path: Path, prompts: Callable[[np.random.Generator], list[Any]], seed: int) -> None:
         self.path, self._prompts = path, prompts
         self.name = f"{path.parent.name}/{path.stem}"
+        self.is_first = path == shard_path(path.parent, 0)
         self.random = np.random.default_rng(int(digest(seed, self.name), 16))
 
     def prompts(self) -> list[Prompt]:

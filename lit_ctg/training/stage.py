@@ -93,12 +93,20 @@ class Stage:
         self.root = Path(trainer["default_root_dir"]).expanduser()
         self.folder = self.root / "stages" / self.name
         self.checkpoints = self.folder / "checkpoints"
+        self.stages_folder = self.folder.parent
+
+    @property
+    def uses_stages(self) -> list[str]:
+        """The stages whose exported model this stage's module reads."""
+        return re.findall(r"\$\{stages\}/([\w-]+)/model\b", json.dumps(self.config["model"]))
 
     def resolve(self, value: Any) -> Any:
         """`${stages}` stands for RUN/stages, through which a stage names an earlier one's results."""
         if isinstance(value, list):
             return [self.resolve(item) for item in value]
-        return value.replace("${stages}", str(self.folder.parent)) if isinstance(value, str) else value
+        if isinstance(value, dict):
+            return {key: self.resolve(item) for key, item in value.items()}
+        return value.replace("${stages}", str(self.stages_folder)) if isinstance(value, str) else value
 
     @cached_property
     def built(self) -> Namespace:

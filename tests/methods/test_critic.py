@@ -14,13 +14,12 @@ from lit_ctg import UserError
 from lit_ctg.generation.rows import Prompt, Row
 from lit_ctg.generation.sampling import choose
 from lit_ctg.generation.siblings import SiblingStepper
-from lit_ctg.methods.critic import module as critic_module
 from lit_ctg.methods.critic.decoding import boosts
 from lit_ctg.methods.critic.losses import clipped_value_loss, lambda_returns
 from lit_ctg.methods.critic.module import CriticControl
 from lit_ctg.methods.critic.rollouts import roll_out
 from lit_ctg.methods.critic.settings import CriticSettings
-from tests.helpers import cli, tiny_recipe
+from tests.helpers import VOWELS, cli, mean_vowels, randomised, tiny_recipe
 from tools.benchmarks import published_critic
 
 PAPER = CriticSettings(rule="exact", exponent=1, max_boost=None, centre=False, steer_end=True, top_p=1)
@@ -30,11 +29,7 @@ numbers = st.floats(-5, 5)
 
 
 def untrained(backbone, critic="linear", **options):
-    torch.manual_seed(0)
-    module = CriticControl(backbone, critic=critic, width=16, generation=PAPER.replace(**options))
-    for parameter in module.parameters():
-        torch.nn.init.normal_(parameter, std=0.3)
-    return module.eval().place("cpu", "float64")
+    return randomised(CriticControl(backbone, critic=critic, width=16, generation=PAPER.replace(**options)))
 
 
 def returns(values, reward, gamma, lam, padding=0):
@@ -95,15 +90,15 @@ def test_3_training_changes_no_backbone_weight_and_runs_no_backbone_pass(models,
 @pytest.mark.parametrize("strength", [0, 1])
 def test_4_stored_states_are_those_of_a_full_pass(models, critic, strength):
     module = untrained(models.gpt2, critic, max_new_tokens=9, stop=["e", "a"], num_samples=3, strength=strength)
-    rows, window = module.rows(PROMPTS), module.prompt_window
-    stored = roll_out(module.backbone, rows, lambda: module.stepper(rows[0].settings), window, module.features)
+    rows, window = module.rows(PROMPTS), module.view.prompt_window
+    stored = roll_out(module.backbone, rows, lambda: module.stepper(rows[0].settings), module.view)
     assert len({len(row.tokens) for row in rows}) > 1
     assert len(rows[0].prompt_ids) == 1
     for row, states, is_real, tokens in zip(rows, *stored[:3], strict=True):
         layers = module.backbone.load()(
             torch.tensor([row.prompt_ids + row.tokens]), output_hidden_states=True
         ).hidden_states
-        full = torch.cat([layers[layer][0] for layer in module.layers], dim=1)
+        full = torch.cat([layers[layer][0] for layer in module.view.layers], dim=1)
         torch.testing.assert_close(states[is_real], full[max(0, len(row.prompt_ids) - window) : -1])
         assert tokens[is_real[window - 1 :]].tolist() == row.tokens
 
@@ -182,7 +177,7 @@ def test_8_permuting_the_candidates_only_permutes_their_states(models):
     module, order = untrained(models.llama), torch.tensor([3, 0, 2, 1])
     states = []
     for candidates in (torch.arange(10, 14), torch.arange(10, 14)[order]):
-        stepper = SiblingStepper(module.backbone, module.layers)
+        stepper = SiblingStepper(module.backbone, module.view.layers)
         stepper.start(module.rows(PROMPTS))
         states.append(stepper.look_ahead(candidates.repeat(3, 1)))
     torch.testing.assert_close(states[0][:, order], states[1])
@@ -210,13 +205,11 @@ def test_decoding_sees_the_values_that_training_does(models, rule, monkeypatch):
     module = untrained(models.gpt2, "memory", rule=rule, candidates=330, max_new_tokens=5, min_new_tokens=5)
     rows, seen = module.rows(PROMPTS[1:2]), []
     monkeypatch.setattr("lit_ctg.methods.critic.decoding.boosts", lambda *args: seen.append(args[:3]) or 0 * args[1])
-    stored = roll_out(
-        module.backbone, rows, lambda: module.stepper(module.generation), module.prompt_window, module.features
-    )
+    stored = roll_out(module.backbone, rows, lambda: module.stepper(module.generation), module.view)
     reading = module.critic(stored.states, stored.is_real)
     values = stored.steps(reading.value)[0]
     torch.testing.assert_close(torch.cat([value for value, _, _ in seen]), values)
-    predicted = values + (stored.steps(reading.query) * module.keys(stored.tokens)).sum(dim=-1)[0]
+    predicted = values + (stored.steps(reading.query) * module.keys(stored.tokens, module.backbone)).sum(dim=-1)[0]
     for step, (_, ahead, _) in enumerate(seen[:-1]):
         assert (ahead - (predicted[step] if rule == "fast" else values[step + 1])).abs().min() < 1e-9
 
@@ -245,28 +238,18 @@ def test_exact_refuses_attention_that_it_would_get_wrong(models):
         untrained(models.bloom).generate("The")
 
 
-def vowels(results):
-    return torch.tensor([sum(result.text.count(vowel) for vowel in "aeiou") for result in results], dtype=torch.float32)
-
-
-def test_training_raises_the_reward_under_both_rules(models, reviews, tmp_path, monkeypatch):
-    monkeypatch.setattr(critic_module, "score", lambda reward, classifier, results: vowels(results))
+def test_training_raises_the_reward_under_both_rules(models, reviews, tmp_path):
     larger = {"data.prompts": 600, "data.shard_size": 300, "data.batch_size": 32, "trainer.max_epochs": 6}
     cli(
         "fit",
-        *tiny_recipe("critic/sentiment", models, reviews, tmp_path, **larger, **{"model.fitting.learning_rate": 0.01}),
+        *tiny_recipe(
+            "critic/sentiment", models, reviews, tmp_path, **larger, **VOWELS, **{"model.fitting.learning_rate": 0.01}
+        ),
     )
     controller = lit_ctg.load(tmp_path / "checkpoints" / "last.ckpt")
 
     def mean(**options):
-        return vowels(controller.generate(PROMPTS, num_samples=60, **options)).mean()
+        return mean_vowels(controller.generate(PROMPTS, num_samples=60, **options))
 
     assert mean(strength=-1) < mean(strength=0) < mean(rule="exact", candidates=60)
     assert mean() > 1.5 * mean(strength=0)
-
-
-def test_a_reward_that_never_varies_stops_the_run(models, reviews, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(critic_module, "score", lambda reward, classifier, results: torch.ones(len(results)))
-    with pytest.raises(SystemExit):
-        cli("fit", *tiny_recipe("critic/sentiment", models, reviews, tmp_path))
-    assert "same reward" in capsys.readouterr().err

@@ -8,9 +8,24 @@ import lit_ctg
 from lit_ctg.training.recipe import Recipe, shipped_configs
 from tests.helpers import CrashError, assert_same_weights, cli, shell, tiny_recipe
 
-TRAINABLE = [name for name in shipped_configs() if "trainer" in Recipe.read([name]).stages[-1]]
-SAME_TRAINING = {"quickstart", "baselines/gedi"}  # as critic/sentiment and baselines/class-conditional
+SHIPPED = [name for name in shipped_configs() if "trainer" in Recipe.read([name]).stages[-1]]
+# These differ from another only in the values of options that training does not branch on.
+SAME_TRAINING = {
+    "quickstart",
+    "baselines/gedi",
+    *(f"critic/{name}" for name in ("detox", "chat", "after-ppo", "topic-published")),
+}
+TRAINABLE = [name for name in SHIPPED if name not in SAME_TRAINING]
 CRASHING = {"trainer.callbacks": "tests.helpers.Crash", "checkpoint.every_n_train_steps": 1}
+
+
+@pytest.mark.parametrize("config", sorted(SAME_TRAINING))
+def test_a_variant_trains_and_generates(config, trained):
+    controller = lit_ctg.load(trained(config))
+    assert controller.generate("The", "space" if controller.takes_control else None)[0].finish_reason in (
+        "stop",
+        "length",
+    )
 
 
 @pytest.mark.parametrize("config", TRAINABLE)
@@ -30,7 +45,7 @@ def test_a_resumed_run_equals_an_unbroken_one(config, moment, trained, models, r
     assert_same_weights(tmp_path, unbroken.parents[1])
 
 
-@pytest.mark.parametrize("config", sorted(set(TRAINABLE) - SAME_TRAINING))
+@pytest.mark.parametrize("config", TRAINABLE)
 def test_two_processes_train_and_resume_after_sigkill(config, models, reviews, tmp_path):
     def fit(run, **environment):
         two = {"trainer.devices": 2, "trainer.precision": "bf16-mixed", "data.batch_size": 4}

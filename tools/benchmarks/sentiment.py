@@ -8,13 +8,10 @@ Run it again to go on after an interruption.
 
 import argparse
 import json
-import subprocess
-import sys
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from lit_ctg.files import write_json
+from tools.benchmarks.commands import fit, lit_ctg
 
 SPLIT = ["--validation_percent", 20, "--test_percent", 80]
 JUDGING = ["--judges_read", "whole", "--dtype", "bfloat16"]
@@ -51,11 +48,6 @@ SYSTEMS = {
 }
 
 
-def lit_ctg(*args: object, check: bool = True) -> None:
-    print("lit-ctg", *args, flush=True)
-    subprocess.run([sys.executable, "-m", "lit_ctg", *map(str, args)], check=check)
-
-
 class Experiment:
     def __init__(self, data: Path, output: Path) -> None:
         self.data, self.output = data, output
@@ -83,11 +75,8 @@ class Experiment:
 
     def train(self, name: str) -> None:
         system, run = SYSTEMS[name], self.output / "train" / name
-        if system.corpus and not (run / "seconds.json").exists():
-            start = time.perf_counter()
-            where = ["--data.path", self.data / system.corpus, "--trainer.default_root_dir", run]
-            lit_ctg("fit", "--config", system.config, *where, *system.fit, "--ckpt_path", "last")
-            write_json(run / "seconds.json", round(time.perf_counter() - start))
+        if system.corpus:
+            fit(system.config, run, "--data.path", self.data / system.corpus, *system.fit)
 
     def tune(self, name: str) -> None:
         system, trials = SYSTEMS[name], self.output / "validation" / f"{name}.jsonl"

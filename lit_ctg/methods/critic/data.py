@@ -7,12 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
 
 from lit_ctg.data.loaders import EvaluationBatches, TrainingBatches
 from lit_ctg.data.module import CorpusData
 from lit_ctg.errors import UserError
-from lit_ctg.generation.rows import as_prompts
 from lit_ctg.methods.critic.rollouts import Rollouts
 from lit_ctg.training.shards import Shard, shard_path, shards_in
 
@@ -41,16 +39,12 @@ class CriticData(CorpusData):
         shards = [
             Shard(
                 shard_path(folder, index),
-                partial(self._draw, min(self.shard_size, self.prompt_count - start)),
+                partial(self.draw_prompts, min(self.shard_size, self.prompt_count - start)),
                 self.seed,
             )
             for index, start in enumerate(range(0, self.prompt_count, self.shard_size))
         ]
         return EvaluationBatches(shards, lambda mine: mine[0] if mine else [], batch_size=1)
-
-    def _draw(self, count: int, random: np.random.Generator) -> list[Any]:
-        rows = random.choice(self.corpus.split("train"), count).tolist()
-        return [prompt.content for prompt in as_prompts(self.example(row, random) | {"id": None} for row in rows)]
 
     @cached_property
     def shards(self) -> list[Rollouts]:
@@ -60,7 +54,7 @@ class CriticData(CorpusData):
             raise UserError(
                 f"There are no rollouts in {self.stored}. Set data.stored to the folders of `sample` stages."
             )
-        shards = [Rollouts(**load_file(path)) for path in paths]
+        shards = [Rollouts.read(path) for path in paths]
         if len({shard.states.shape[1:] for shard in shards}) > 1:
             raise UserError("The stored rollouts differ in shape. Give every stage the same layers and max_new_tokens.")
         return shards

@@ -1,12 +1,11 @@
 """Critic-guided decoding. B rows, K candidates, V tokens in the vocabulary."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
-from lit_ctg.generation.backbone import LocalBackbone
 from lit_ctg.generation.rows import Row
 from lit_ctg.generation.siblings import SiblingStepper
 from lit_ctg.generation.steppers import CausalStepper
@@ -26,51 +25,102 @@ def boosts(value: Tensor, ahead: Tensor, logits: Tensor, settings: CriticSetting
     return ratios if settings.max_boost is None else settings.max_boost * torch.tanh(ratios / settings.max_boost)
 
 
-class CriticStepper:
-    """Steers with the token `keys` [V, R + 1] of the fast head or, given none, by the exact rule."""
+class Steering:
+    """One critic's part in writing one batch. It is given the backbone's states, and never runs the backbone."""
 
-    memory: Tensor
+    reading: Reading  # at each row's last token
 
     def __init__(
         self,
-        backbone: LocalBackbone,
-        layers: Sequence[int],
-        prompt_window: int,
         critic: nn.Module,
         keys: Tensor | None,
         settings: CriticSettings,
+        ends: Tensor,
+        affinities: Callable[[str], Tensor] | None = None,
+        weight: float = 1.0,
     ) -> None:
-        self.plain = (SiblingStepper if keys is None else CausalStepper)(backbone, layers, prompt_window)
-        self.critic, self.keys, self.settings = critic, keys, settings
-        self.ends = torch.tensor(sorted(backbone.end_ids), dtype=torch.long, device=backbone.placement.device)
+        """`keys` [V, R + 1] are the fast head's. `affinities` gives a topic's [V], for a critic that has topics."""
+        self.critic, self.keys, self.settings, self.ends = critic, keys, settings, ends
+        self.affinities, self.weight = affinities, weight
+
+    def start(self, states: Tensor, is_real: Tensor, controls: Sequence[str | None]) -> None:
+        if self.affinities:
+            topics = {topic: at for at, topic in enumerate(dict.fromkeys(controls))}
+            self.table = torch.stack([self.affinities(str(topic)) for topic in topics])  # [topics, V]
+            self.topics = torch.tensor([[topics[topic]] for topic in controls], device=states.device)
+        self._read(self.critic(states, is_real))
+
+    def step(self, hidden: Tensor, tokens: Tensor) -> None:
+        affinity = self._affinity(tokens[:, None])
+        self._read(self.critic(hidden[:, None], memory=self.reading.memory, affinity=affinity))
+
+    def keep(self, index: Tensor) -> None:
+        self.reading = Reading(*(part[index] for part in self.reading))
+        if self.affinities:
+            self.topics = self.topics[index]
+
+    def boosts(self, logits: Tensor, candidates: Tensor, states_ahead: Tensor | None = None) -> Tensor:
+        """[B, K], by the exact rule where the candidates' states [B, K, F] are given."""
+        value, query, memory = self.reading
+        affinity = self._affinity(candidates)
+        if states_ahead is None:
+            assert self.keys is not None
+            ahead = value[:, None] + (self.keys[candidates] @ query[..., None])[..., 0]
+            if affinity is not None:
+                ahead += self.critic.topic_gain(query, affinity)  # type: ignore[operator]
+        else:
+            ahead = self.critic(
+                states_ahead.flatten(0, 1)[:, None],
+                memory=memory.repeat_interleave(candidates.shape[1], dim=0),
+                affinity=None if affinity is None else affinity.view(-1, 1),
+            ).value.view_as(candidates)
+        if not self.settings.steer_end:
+            ahead = torch.where(torch.isin(candidates, self.ends), value[:, None], ahead)
+        return self.weight * boosts(value, ahead, logits, self.settings)
+
+    def _affinity(self, tokens: Tensor) -> Tensor | None:
+        return self.table[self.topics, tokens] if self.affinities else None
+
+    def _read(self, reading: Reading) -> None:
+        self.reading = Reading(*(part[:, -1] for part in reading))
+
+
+def steer(
+    scores: Tensor, strengths: Tensor | float, critics: Sequence[Steering], look_ahead: Callable | None = None
+) -> Tensor:
+    """Add every critic's boosts to the scores [B, V], in place. Each critic sees the scores as they came."""
+    counts = [min(critic.settings.candidate_count, scores.shape[1]) for critic in critics]
+    likeliest = {count: scores.topk(count, sorted=False) for count in set(counts)}
+    states_ahead = look_ahead(likeliest[counts[0]].indices) if look_ahead else None
+    for critic, count in zip(critics, counts, strict=True):
+        logits, candidates = likeliest[count]
+        scores.scatter_add_(1, candidates, strengths * critic.boosts(logits, candidates, states_ahead))
+    return scores
+
+
+class CriticStepper:
+    """Any number of critics on one backbone pass. A SiblingStepper makes it the exact rule."""
+
+    def __init__(self, plain: CausalStepper, critics: Sequence[Steering]) -> None:
+        self.plain, self.critics = plain, critics
+        self.look_ahead = plain.look_ahead if isinstance(plain, SiblingStepper) else None
 
     def start(self, rows: Sequence[Row]) -> Tensor:
         scores = self.plain.start(rows)
         self.strengths = scores.new_tensor([[row.power] for row in rows])
         states = self.plain.prompt_states
-        return self._steer(scores, self.critic(states, self.plain.is_real[:, -states.shape[1] :]))
+        for critic in self.critics:
+            critic.start(states, self.plain.is_real[:, -states.shape[1] :], [row.prompt.control for row in rows])
+        return steer(scores, self.strengths, self.critics, self.look_ahead)
 
     def step(self, tokens: Tensor) -> Tensor:
         scores = self.plain.step(tokens)
-        return self._steer(scores, self.critic(self.plain.hidden[:, None], memory=self.memory))
+        for critic in self.critics:
+            critic.step(self.plain.hidden, tokens)
+        return steer(scores, self.strengths, self.critics, self.look_ahead)
 
     def keep(self, index: Tensor) -> None:
         self.plain.keep(index)
-        self.strengths, self.memory = self.strengths[index], self.memory[index]
-
-    def _steer(self, scores: Tensor, reading: Reading) -> Tensor:
-        value, query, self.memory = (part[:, -1] for part in reading)
-        logits, candidates = scores.topk(min(self.settings.candidate_count, scores.shape[1]), sorted=False)
-        ahead = self._ahead(candidates, value, query)
-        if not self.settings.steer_end:
-            ahead = torch.where(torch.isin(candidates, self.ends), value[:, None], ahead)
-        return scores.scatter_add_(1, candidates, self.strengths * boosts(value, ahead, logits, self.settings))
-
-    def _ahead(self, candidates: Tensor, value: Tensor, query: Tensor) -> Tensor:
-        """V(s + x) [B, K]."""
-        if isinstance(self.plain, SiblingStepper):
-            states = self.plain.look_ahead(candidates).flatten(0, 1)[:, None]  # [B · K, 1, F]
-            memory = self.memory.repeat_interleave(candidates.shape[1], dim=0)
-            return self.critic(states, memory=memory).value.view_as(candidates)
-        assert self.keys is not None
-        return value[:, None] + (self.keys[candidates] @ query[..., None])[..., 0]
+        self.strengths = self.strengths[index]
+        for critic in self.critics:
+            critic.keep(index)

@@ -5,13 +5,17 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 
-def lambda_returns(values: Tensor, rewards: Tensor, is_step: Tensor, gamma: float, lam: float) -> Tensor:
-    """G_t = A_t + v_t, with A the generalised advantage of a reward [B] that comes at the last step."""
-    returns = torch.zeros_like(values)
+def lambda_returns(
+    values: Tensor, rewards: Tensor, is_step: Tensor, gamma: float, lam: float, each_step: Tensor | None = None
+) -> Tensor:
+    """G_t = A_t + v_t, with A the generalised advantage of a reward [B] at the last step, and any at `each_step`."""
+    returns = torch.zeros_like(values) if each_step is None else each_step.to(values.dtype, copy=True)
     ahead = rewards.to(values.dtype)
     for step in reversed(range(values.shape[1])):
-        returns[:, step] = ahead
-        blended = gamma * torch.lerp(values[:, step], ahead, lam)  # G_(t-1) = gamma·((1 - lam)·v_t + lam·G_t)
+        returns[:, step] += ahead
+        blended = gamma * torch.lerp(
+            values[:, step], returns[:, step], lam
+        )  # G_(t-1) = gamma·((1 - lam)·v_t + lam·G_t)
         ahead = torch.where(is_step[:, step], blended, ahead)
     return returns * is_step
 

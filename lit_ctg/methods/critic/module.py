@@ -1,32 +1,39 @@
 """The CriticControl LightningModule."""
 
 from copy import deepcopy
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import cycle
 from typing import Any, Literal, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lit_ctg.errors import UserError
 from lit_ctg.evaluation.options import Evaluation
+from lit_ctg.files import digest
+from lit_ctg.generation.backbone import LocalBackbone
+from lit_ctg.generation.rows import Messages, Prompt
 from lit_ctg.generation.settings import Settings
-from lit_ctg.generation.steppers import CausalStepper
-from lit_ctg.methods.critic.decoding import CriticStepper
+from lit_ctg.generation.siblings import SiblingStepper
+from lit_ctg.methods.critic.decoding import CriticStepper, Steering
+from lit_ctg.methods.critic.explanation import Scored, token_values, word_boosts
+from lit_ctg.methods.critic.guide import Guide
 from lit_ctg.methods.critic.losses import clipped_value_loss, lambda_returns, probability_loss
 from lit_ctg.methods.critic.networks import LinearCritic, MemoryCritic
 from lit_ctg.methods.critic.rollouts import Rollouts, invent_prompts, roll_out
 from lit_ctg.methods.critic.settings import CriticSettings
+from lit_ctg.methods.critic.topics import Affinities, checked_topic
 from lit_ctg.methods.critic.training import CriticTraining
-from lit_ctg.models.hardware import inference
-from lit_ctg.scoring.classifier import Classifier
-from lit_ctg.scoring.rewards import Reward, score
-from lit_ctg.training.controller import Controller
+from lit_ctg.methods.critic.view import View
+from lit_ctg.models.hardware import Placement, inference
+from lit_ctg.scoring.rewards import Reward
 from lit_ctg.training.module import derived
 from lit_ctg.training.shards import Shard
 
-PROMPT_WINDOW = 12  # how many of the prompt's last states the critic's memory starts from
 
-
-class CriticControl(Controller):
+class CriticControl(Guide):
     """A frozen model samples texts, a reward scores them, and a critic learns to foresee that score."""
 
     training_options = ("fitting",)
@@ -45,6 +52,8 @@ class CriticControl(Controller):
         fitting: CriticTraining = CriticTraining(),
         generation: CriticSettings = CriticSettings(),
         evaluation: Evaluation = Evaluation(),
+        topics: list[str] | None = None,
+        code: str = "An article about {control}.\n\n",
     ) -> None:
         """Configure the method.
 
@@ -58,24 +67,28 @@ class CriticControl(Controller):
             fitting: The loss and the optimiser.
             generation: How a `sample` stage samples, and the checkpoint's defaults for `generate`.
             evaluation: What `validate` and `test` measure.
+            topics: The topics to train on, in turn. The critic then takes any topic as its `control`.
+            code: What the backbone reads before the prompt, for a critic with topics. {Control} is capitalised.
         """
         super().__init__(backbone, generation, evaluation)
         self.save_hyperparameters()
         self.backbone.need_causal("A critic")
         if not (0 < width <= 8192 and 0 < rank <= 8192 and 0 <= invented_prompts <= 1):
             raise UserError("model.width and model.rank must lie in 1 to 8192, and model.invented_prompts in 0 to 1.")
+        if bool(topics) != reward.takes_control:
+            raise UserError(
+                "model.topics and {control} in the reward's description go together. Give both, or neither."
+            )
         self.reward, self.invented_prompts, self.fitting = reward, invented_prompts, fitting
-        config = self.backbone.config.get_text_config()
-        depth, is_linear = config.num_hidden_layers, critic == "linear"
-        embedding = self.backbone.embedding_size
-        # A middle layer holds the tone best; the last knows which tokens may come next.
-        self.layers = [depth] if is_linear else sorted({round(0.6 * depth), depth})
-        self.features = config.hidden_size * (len(self.layers) - 1) + embedding
-        self.prompt_window = 1 if is_linear else PROMPT_WINDOW
+        self.topics = [checked_topic(self.backbone, topic) for topic in topics or []]
+        self.takes_control, self.code = bool(topics), code
+        self.view = View.of(self.backbone, is_linear=critic == "linear")
         self.critic: LinearCritic | MemoryCritic = (
-            LinearCritic(self.features)
-            if is_linear
-            else MemoryCritic(self.features, embedding, width, rank, fitting.dropout)
+            LinearCritic(self.view.features)
+            if critic == "linear"
+            else MemoryCritic(
+                self.view.features, self.backbone.embedding_size, width, rank, fitting.dropout, bool(topics)
+            )
         )
         # The paper's targets and clipping come from the critic as it was when the iteration began.
         self.old_critic = deepcopy(self.critic).requires_grad_(False).eval() if fitting.refresh_steps > 1 else None
@@ -83,35 +96,61 @@ class CriticControl(Controller):
         self.register_buffer("reward_spread", torch.tensor(0.0))  # zero until training has seen rollouts
 
     def check(self) -> dict[str, str]:
-        classifier = self.helper(Classifier, self.reward.classifier)
-        classifier.sides(self.reward.label)
-        self.rows("", truncate=True)
-        return super().check() | {"reward model": classifier.revision}
+        self.rows("", next(iter(self.topics), None), truncate=True)
+        return super().check()
 
     # Decoding
 
-    def keys(self, tokens: Tensor) -> Tensor:
-        embeddings = self.backbone.embeddings[tokens]
-        return cast(MemoryCritic, self.critic).keys(embeddings, self.backbone.mean_embedding)
+    def keys(self, tokens: Tensor, backbone: LocalBackbone) -> Tensor:
+        return cast(MemoryCritic, self.critic).keys(backbone.embeddings[tokens], backbone.mean_embedding)
+
+    def _all_keys(self, backbone: LocalBackbone) -> Tensor:
+        tokens = torch.arange(len(backbone.embeddings), device=self.device)
+        with inference():
+            return torch.cat([self.keys(part, backbone) for part in tokens.split(4096)])
 
     @derived
     def vocabulary_keys(self) -> Tensor:
-        tokens = torch.arange(len(self.backbone.embeddings), device=self.device)
-        with inference():
-            return torch.cat([self.keys(part) for part in tokens.split(4096)])
+        return self._all_keys(self.backbone)
+
+    @cached_property
+    def affinities(self) -> Affinities | None:
+        return Affinities(self.backbone) if self.topics and isinstance(self.critic, MemoryCritic) else None
+
+    def _place_frozen(self, placement: Placement) -> None:
+        super()._place_frozen(placement)
+        vars(self).pop("affinities", None)
 
     def check_settings(self, settings: Any) -> None:
         if settings.rule == "fast" and isinstance(self.critic, LinearCritic):
-            raise UserError("The paper's linear critic has no fast head. Use --rule exact.")
+            raise UserError("The paper's linear critic has no fast head. Use it alone, with --rule exact.")
+
+    def topic_code(self, settings: Any) -> str | None:
+        return self.code if self.topics else None
+
+    def steering(self, settings: CriticSettings, backbone: LocalBackbone, weight: float = 1.0) -> Steering:
+        is_own, keys = backbone is self.backbone, None
+        if settings.rule == "fast":
+            keys = self.vocabulary_keys if is_own else self._all_keys(backbone)
+        affinities = (self.affinities if is_own else Affinities(backbone)).of if self.affinities else None
+        ends = torch.tensor(sorted(backbone.end_ids), dtype=torch.long, device=self.device)
+        return Steering(self.critic, keys, settings, ends, affinities, weight)
+
+    def steerings(self, settings: Any, backbone: LocalBackbone) -> list[Steering]:
+        return [self.steering(settings, backbone)] if settings.candidate_count else []
 
     def stepper(self, settings: Any) -> Any:
-        if not settings.candidate_count:
-            return self._plain_stepper()
-        keys = self.vocabulary_keys if settings.rule == "fast" else None
-        return CriticStepper(self.backbone, self.layers, self.prompt_window, self.critic, keys, settings)
+        if settings.rule == "fast" or not settings.candidate_count:
+            return super().stepper(settings)
+        return CriticStepper(self.view.stepper(self.backbone, SiblingStepper), self.steerings(settings, self.backbone))
 
-    def _plain_stepper(self) -> CausalStepper:
-        return CausalStepper(self.backbone, self.layers, self.prompt_window)
+    def words(self, control: str | None = None) -> list[Scored]:
+        """Words of one token, from the most favoured to the most avoided, with their mean boost in nats."""
+        return word_boosts(self, control)
+
+    def values(self, text: str, prompt: str | Messages = "", control: str | None = None) -> list[Scored]:
+        """The text in pieces, each with sigmoid(V) once it has been read."""
+        return token_values(self, text, prompt, control)
 
     def describe(self, settings: Any) -> dict[str, Any]:
         absolute = [power * settings.exponent for power in settings.powers]
@@ -119,19 +158,31 @@ class CriticControl(Controller):
 
     # Rollouts
 
+    def with_topics(self, prompts: list[Prompt], random: np.random.Generator) -> list[Prompt]:
+        """Each prompt that has no topic gets the next of the trained ones."""
+        topics = cycle(random.permutation(self.topics).tolist() if self.topics else [None])
+        return [replace(prompt, control=prompt.control or next(topics)) for prompt in prompts]
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        if dataloader_idx == 0:
+            batch = [
+                self.with_topics([prompt], np.random.default_rng(int(digest(prompt.id), 16)))[0] for prompt in batch
+            ]
+        super().validation_step(batch, batch_idx, dataloader_idx)
+
     def sample_step(self, shard: Shard) -> dict[str, Tensor]:
         prompts = shard.prompts()
         invented = round(self.invented_prompts * len(prompts))
         prompts[:invented] = invent_prompts(self.backbone, prompts[:invented], self.generation.replace(seed=self.seed))
-        rows = self.rows(prompts, truncate=True, seed=self.seed)
+        rows = self.rows(self.with_topics(prompts, shard.random), truncate=True, seed=self.seed)
         settings: Settings = rows[0].settings
-        stepper = (lambda: self.stepper(settings)) if any(settings.strength) else self._plain_stepper
-        rollouts = roll_out(self.backbone, rows, stepper, self.prompt_window, self.features)
-        if error := next((row.error for row in rows if row.error), None):
-            raise UserError(f"A rollout failed. {error}")
-        rewards = score(self.reward, self.helper(Classifier, self.reward.classifier), [row.result() for row in rows])
-        if len(rewards) >= 16 and rewards.std() == 0:
-            raise UserError(NO_SIGNAL)
+        is_plain = not any(settings.powers) or not rows[0].settings.candidate_count  # type: ignore[attr-defined]
+        stepper = partial(self.view.stepper, self.backbone) if is_plain else partial(self.stepper, settings)
+        rollouts = roll_out(self.backbone, rows, stepper, self.view)
+        rewards = self.scorer([row.result() for row in rows], must_vary=is_plain and shard.is_first)
+        if self.affinities:
+            for row, tokens, affinities in zip(rows, rollouts.tokens, rollouts.affinities, strict=True):
+                affinities.copy_(self.affinities.of(str(row.prompt.control))[tokens])
         states = rollouts.states
         if states.dtype == torch.float32 and isinstance(self.critic, MemoryCritic):
             states = states.bfloat16()  # half the disk and memory
@@ -152,9 +203,12 @@ class CriticControl(Controller):
 
     def losses(self, batch: Rollouts, lam: float) -> dict[str, Tensor]:
         fitting, is_step = self.fitting, batch.steps(batch.is_real)
-        reading = self.critic(batch.states, batch.is_real)
+        affinity = batch.affinity_by_position if self.topics else None
+        reading = self.critic(batch.states, batch.is_real, affinity=affinity)
         values = batch.steps(reading.value)
-        old = batch.steps(self.old_critic(batch.states, batch.is_real).value) if self.old_critic else values.detach()
+        old = values.detach()
+        if self.old_critic:
+            old = batch.steps(self.old_critic(batch.states, batch.is_real, affinity=affinity).value)
         if fitting.loss == "squared":
             rewards = fitting.reward_scale * batch.rewards + fitting.reward_offset
             returns = lambda_returns(old, rewards, is_step, fitting.gamma, lam)
@@ -171,7 +225,9 @@ class CriticControl(Controller):
         losses = {"value": loss(values, old)}
         if isinstance(self.critic, MemoryCritic):
             # The fast head has the same target, but has also seen the token that was chosen.
-            ahead = values.detach() + (batch.steps(reading.query) * self.keys(batch.tokens)).sum(dim=-1)
+            ahead = values.detach() + (batch.steps(reading.query) * self.keys(batch.tokens, self.backbone)).sum(dim=-1)
+            if self.topics:
+                ahead = ahead + self.critic.topic_gain(batch.steps(reading.query), batch.affinities[..., None])[..., 0]
             losses["fast_head"] = loss(ahead, ahead.detach())
         return losses
 

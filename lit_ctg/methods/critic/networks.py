@@ -9,6 +9,8 @@ from torch.nn.functional import gelu, layer_norm, pad
 from lit_ctg.models.hardware import widened
 
 MEMORY_DECAY = 0.95  # a token's trace halves in 14 steps, so a long text looks like the rollouts did
+KNOTS = (0.0, 0.5, 1.0, 2.0, 3.0)  # of a piecewise linear function of a token's affinity to the topic, in nats
+TOPIC_RATE = 4  # lets the few topic weights keep up with the many others
 
 
 class Reading(NamedTuple):
@@ -26,7 +28,7 @@ class LinearCritic(nn.Module):
         nn.init.normal_(self.head.weight, std=0.02)
         nn.init.zeros_(self.head.bias)
 
-    def forward(self, states: Tensor, is_real: Tensor | None = None, memory: Tensor | None = None) -> Reading:
+    def forward(self, states: Tensor, is_real: Tensor | None = None, **_: Tensor | None) -> Reading:
         with torch.autocast(states.device.type, enabled=False):  # GPT-2's raw states are too large for half precision
             value = self.head(states.to(self.head.weight.dtype))[..., 0]
         return Reading(value, states[..., :0], states[..., :0])
@@ -42,16 +44,23 @@ class MemoryCritic(nn.Module):
     mean: Tensor
     spread: Tensor
 
-    def __init__(self, features: int, embedding: int, width: int, rank: int, dropout: float) -> None:
+    def __init__(
+        self, features: int, embedding: int, width: int, rank: int, dropout: float, has_topics: bool = False
+    ) -> None:
+        """With a `rank` of 0 it gives values alone."""
         super().__init__()
         self.register_buffer("mean", torch.zeros(features))
         self.register_buffer("spread", torch.ones(features))
         self.project = nn.Linear(features, width)
         self.recall = nn.Linear(width, width, bias=False)
         self.head = nn.Sequential(nn.GELU(), nn.Dropout(dropout), nn.Linear(width, 1 + rank))
-        key = nn.Linear(width, rank + 1)
-        nn.init.zeros_(key.weight)  # an untrained critic does not steer
-        self.token = nn.Sequential(nn.Linear(embedding, width), nn.GELU(), key)
+        if rank:
+            key = nn.Linear(width, rank + 1)
+            nn.init.zeros_(key.weight)  # an untrained critic does not steer
+            self.token = nn.Sequential(nn.Linear(embedding, width), nn.GELU(), key)
+        if has_topics:
+            self.topic_trace = nn.Linear(len(KNOTS), width, bias=False)
+            self.topic_keys = nn.Parameter(torch.zeros(rank + 1, len(KNOTS)))
 
     def calibrate(self, states: Tensor) -> None:
         """Standardise each feature, from states [N, F]. Medians, as a few states are a hundred times the rest."""
@@ -59,11 +68,22 @@ class MemoryCritic(nn.Module):
         self.mean.copy_(states.median(dim=0).values)
         self.spread.copy_(1.5 * (states - self.mean).abs().median(dim=0).values.clamp(min=1e-4))
 
-    def forward(self, states: Tensor, is_real: Tensor | None = None, memory: Tensor | None = None) -> Reading:
-        """`is_real` [B, L] is false at left padding. `memory` [B, W] stands for the positions before these."""
+    def forward(
+        self,
+        states: Tensor,
+        is_real: Tensor | None = None,
+        memory: Tensor | None = None,
+        affinity: Tensor | None = None,
+    ) -> Reading:
+        """`is_real` [B, L] is false at left padding. `memory` [B, W] stands for the positions before these.
+
+        `affinity` [B, L] is that of the token at each position, and zero in the prompt.
+        """
         device = states.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.mean.dtype
         now = self.project((states.to(dtype) - self.mean.to(dtype)).div_(self.spread.to(dtype)).clamp_(-6, 6))
+        if affinity is not None:
+            now = now + self.topic_trace(_hinges(affinity.to(dtype)))
         traces = gelu(now) if is_real is None else gelu(now) * is_real[..., None]
         steps = torch.arange(states.shape[1], device=now.device, dtype=self.mean.dtype)
         memories = (MEMORY_DECAY ** (steps[:, None] - steps).abs()).tril() @ traces  # [B, L, W]
@@ -78,3 +98,12 @@ class MemoryCritic(nn.Module):
         """[..., R + 1] from the backbone's token embeddings, and their mean over the vocabulary."""
         centred = embeddings.to(self.mean.dtype) - centre.to(self.mean.dtype)
         return widened(self.token(layer_norm(centred, centred.shape[-1:])))
+
+    def topic_gain(self, query: Tensor, affinity: Tensor) -> Tensor:
+        """[..., K]: what the candidates' affinities [..., K] add to V(s + token), from the query [..., R + 1]."""
+        with torch.autocast(query.device.type, enabled=False):
+            return (_hinges(affinity.to(query.dtype)) @ (TOPIC_RATE * query @ self.topic_keys)[..., None])[..., 0]
+
+
+def _hinges(affinity: Tensor) -> Tensor:
+    return (affinity[..., None] - affinity.new_tensor(KNOTS)).clamp_(0, 1)

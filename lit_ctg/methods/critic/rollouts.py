@@ -3,16 +3,20 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
+from torch.nn.functional import pad
 
+from lit_ctg.errors import UserError
 from lit_ctg.generation.backbone import LocalBackbone
 from lit_ctg.generation.rows import Prompt, Row
 from lit_ctg.generation.settings import Settings
 from lit_ctg.generation.steppers import CausalStepper
-from lit_ctg.methods.critic.decoding import CriticStepper
+from lit_ctg.methods.critic.view import View
 
 INVENTED_TOKENS = 40
 INVENTED_WORDS = range(3, 13)
@@ -25,6 +29,17 @@ class Rollouts(NamedTuple):
     is_real: Tensor  # [N, P + T - 1]
     tokens: Tensor  # [N, T]
     rewards: Tensor  # [N]
+    affinities: Tensor  # [N, T] of the tokens to their topic; zero for a critic without topics
+
+    @classmethod
+    def read(cls, path: Path) -> "Rollouts":
+        tensors = load_file(path)
+        return cls(**{"affinities": torch.zeros(tensors["tokens"].shape)} | tensors)
+
+    @property
+    def affinity_by_position(self) -> Tensor:
+        """A token's state comes one position after the step that chose it."""
+        return pad(self.affinities[:, :-1], (self.is_real.shape[1] - self.tokens.shape[1] + 1, 0))
 
     def steps(self, by_position: Tensor) -> Tensor:
         """The T positions at which a token was chosen."""
@@ -32,11 +47,11 @@ class Rollouts(NamedTuple):
 
 
 class _Recorder:
-    """Copies each state as the token loop passes it."""
+    """Copies each state as the token loop passes it, from a CausalStepper or from a stepper's `plain` one."""
 
-    def __init__(self, stepper: CausalStepper | CriticStepper, rollouts: Rollouts, slots: dict[Row, int]) -> None:
+    def __init__(self, stepper: Any, rollouts: Rollouts, slots: dict[Row, int]) -> None:
         self.stepper, self.rollouts, self.slot_of = stepper, rollouts, slots
-        self.plain = stepper.plain if isinstance(stepper, CriticStepper) else stepper
+        self.plain: CausalStepper = getattr(stepper, "plain", stepper)
 
     def start(self, rows: Sequence[Row]) -> Tensor:
         scores = self.stepper.start(rows)
@@ -61,24 +76,21 @@ class _Recorder:
         self.rollouts.is_real[self.slots, self.end - count : self.end] = is_real
 
 
-def roll_out(
-    backbone: LocalBackbone,
-    rows: Sequence[Row],
-    stepper: Callable[[], CausalStepper | CriticStepper],
-    prompt_window: int,
-    features: int,
-) -> Rollouts:
-    """Write the rows. The rewards are left at zero."""
+def roll_out(backbone: LocalBackbone, rows: Sequence[Row], stepper: Callable[[], Any], view: View) -> Rollouts:
+    """Write the rows. The rewards and affinities are left at zero."""
     steps = rows[0].settings.max_new_tokens
-    shape = (len(rows), prompt_window + steps - 1)
+    shape = (len(rows), view.prompt_window + steps - 1)
     rollouts = Rollouts(
-        torch.zeros(*shape, features, dtype=backbone.placement.dtype),
+        torch.zeros(*shape, view.features, dtype=backbone.placement.dtype),
         torch.zeros(shape, dtype=torch.bool),
         torch.zeros(len(rows), steps, dtype=torch.long),
         torch.zeros(len(rows)),
+        torch.zeros(len(rows), steps),
     )
     slots = {row: slot for slot, row in enumerate(rows)}
     for row in backbone.write(rows, lambda: _Recorder(stepper(), rollouts, slots)):
+        if row.error:
+            raise UserError(f"A rollout failed. {row.error}")
         rollouts.tokens[slots[row], : len(row.tokens)] = torch.tensor(row.tokens)
     return rollouts
 

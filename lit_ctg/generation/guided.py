@@ -1,4 +1,4 @@
-"""The stepper of every baseline that adds something to the backbone's scores."""
+"""A stepper that combines the scores of several others."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

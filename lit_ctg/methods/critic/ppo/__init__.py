@@ -1,0 +1,1 @@
+"""PPO, which tunes the model itself."""

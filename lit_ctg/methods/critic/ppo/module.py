@@ -1,0 +1,206 @@
+"""The PPO LightningModule. N rollouts, T steps."""
+
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_ctg.errors import UserError
+from lit_ctg.evaluation.diversity import Distinct
+from lit_ctg.evaluation.options import Evaluation
+from lit_ctg.files import digest
+from lit_ctg.generation.backbone import LocalBackbone, Snapshot
+from lit_ctg.generation.guided import Guided
+from lit_ctg.generation.rows import Prompt, Row
+from lit_ctg.generation.settings import Settings
+from lit_ctg.methods.critic.losses import clipped_value_loss, lambda_returns, masked_mean
+from lit_ctg.methods.critic.networks import MemoryCritic
+from lit_ctg.methods.critic.ppo.losses import clipped_policy_loss, kl_weight_factor, quantile_of, whiten
+from lit_ctg.methods.critic.ppo.options import PPOTraining
+from lit_ctg.methods.critic.ppo.rollouts import Experience, experience, token_log_probabilities
+from lit_ctg.methods.critic.rollouts import invent_prompts
+from lit_ctg.methods.critic.view import View
+from lit_ctg.models.hardware import Placement
+from lit_ctg.models.tuned import as_stock, save_stock, trainable
+from lit_ctg.scoring.rewards import Reward
+from lit_ctg.training.controller import Controller
+from lit_ctg.training.module import derived
+
+RUNGS = 128
+
+
+class PPO(Controller):
+    """Tunes the model to raise a reward, at a price on its KL from the backbone. It is saved in RUN/model."""
+
+    reward: Reward
+    kl_weight: Tensor
+    ladder: Tensor  # quantiles of the untuned model's rewards; NaN until the first batch
+    exports = True
+
+    def __init__(
+        self,
+        backbone: str = "openai-community/gpt2",
+        reward: Reward = Reward(),
+        lora_rank: int = 16,
+        invented_prompts: float = 0.5,
+        fitting: PPOTraining = PPOTraining(),
+        generation: Settings = Settings(),
+        evaluation: Evaluation = Evaluation(),
+    ) -> None:
+        """Configure the method.
+
+        Args:
+            backbone: A causal language model, by Hugging Face name or folder.
+            reward: What to steer towards.
+            lora_rank: The rank of the adapter on every linear layer. 0 tunes the layers themselves.
+            invented_prompts: The share of rollouts whose prompt the backbone writes itself.
+            fitting: The rollouts, the losses and the optimiser.
+            generation: The checkpoint's defaults for `generate`. Rollouts take their length and `chat` from here.
+            evaluation: What `validate` and `test` measure.
+        """
+        super().__init__(backbone, generation, evaluation)
+        self.save_hyperparameters()
+        self.backbone.need_causal("PPO")
+        if not (0 <= lora_rank <= 1024 and 0 <= invented_prompts <= 1):
+            raise UserError("model.lora_rank must lie in 0 to 1024, and model.invented_prompts in 0 to 1.")
+        if reward.takes_control:
+            raise UserError("PPO tunes a model to one aim. Write the topic in place of {control}.")
+        self.reward, self.invented_prompts, self.fitting = reward, invented_prompts, fitting
+        self.automatic_optimization = False  # one batch of rollouts serves several updates
+        self.policy = trainable(self.backbone, lora_rank)
+        self.backbone.centre_head(self.policy)
+        # Values come from the frozen backbone's states, which hold still while the policy moves.
+        self.view = View.of(self.backbone)
+        self.critic = MemoryCritic(self.view.features, embedding=0, width=256, rank=0, dropout=0.0)
+        self.register_buffer("kl_weight", torch.tensor(fitting.kl_weight))
+        self.register_buffer("ladder", torch.full((RUNGS,), torch.nan))
+
+    def check(self) -> dict[str, str]:
+        self.rows("", truncate=True)
+        return super().check()
+
+    # Decoding
+
+    @derived
+    def tuned(self) -> LocalBackbone:
+        return Snapshot(self.backbone, self.policy)
+
+    def steer(self, rows: Sequence[Row], streaming: bool) -> Iterator[Row]:
+        yield from self.tuned.write([row for row in rows if row.power == 1], streaming=streaming)
+        blended = [row for row in rows if row.power != 1]
+        yield from self.backbone.write(
+            blended, lambda: _Blend(self.backbone.stepper(), self.tuned.stepper()), streaming
+        )
+
+    def export(self, folder: Path) -> None:
+        stock = LocalBackbone(self.backbone.name, self.backbone.revision, Placement()).load()
+        save_stock(as_stock(stock, self.policy), self.backbone.tokenizer, folder)
+
+    # Training
+
+    def roll_out(self, prompts: Sequence[Prompt], seed: int, at_least: int = 1) -> tuple[list[Row], Experience]:
+        """No top-p, top-k or ban, under which a token could have no probability in the backbone."""
+        settings = Settings(
+            max_new_tokens=self.generation.max_new_tokens,
+            chat=self.generation.chat,
+            temperature=self.fitting.temperature,
+            top_p=1,
+            num_samples=max(self.fitting.samples, math.ceil(at_least / len(prompts))),
+            batch_size=max(128, self.generation.batch_size),
+            truncate=True,
+            seed=seed,
+        )
+        rows = self.backbone.rows(prompts, settings)
+        return rows, experience(self.tuned, self.backbone, self.view, rows).to(self.device)
+
+    def shaped(self, rewards: Tensor) -> Tensor:
+        return quantile_of(rewards.to(self.ladder), self.ladder) if self.fitting.rewards == "ranked" else rewards
+
+    def _calibrate(self, rewards: Tensor, rolled: Experience) -> None:
+        """Every process takes the first one's scales."""
+        self.ladder.copy_(rewards.quantile(torch.linspace(0, 1, RUNGS).to(rewards)))
+        self.critic.calibrate(rolled.states[rolled.is_real])
+        for buffer in (self.ladder, *self.critic.buffers()):
+            buffer.copy_(self.trainer.strategy.broadcast(buffer.cpu()))
+
+    def training_step(self, prompts: list[Prompt], batch_idx: int) -> None:
+        fitting, is_first = self.fitting, bool(self.ladder.isnan().any())
+        seed = int(digest(self.seed, self.global_step, self.global_rank)[:15], 16)
+        invented = round(self.invented_prompts * len(prompts))
+        prompts[:invented] = invent_prompts(self.backbone, prompts[:invented], self.generation.replace(seed=seed))
+        rows, rolled = self.roll_out(prompts, seed, at_least=RUNGS if is_first else 1)
+        results = [row.result() for row in rows]
+        rewards = self.scorer(results, must_vary=is_first).to(self.kl_weight)
+        if is_first:
+            self._calibrate(rewards, rolled)
+
+        is_step = rolled.steps(rolled.is_real)
+        with torch.no_grad():
+            values = rolled.steps(self.critic(rolled.states, rolled.is_real).value)
+        penalties = -self.kl_weight * rolled.log_ratios
+        returns = lambda_returns(values, self.shaped(rewards), is_step, fitting.gamma, fitting.lam, penalties)
+        advantages = whiten(returns - values, is_step)
+        self.policy.eval()  # with dropout, a token would be scored by another model than the one that drew it
+        updates = [
+            self._update([rows[at] for at in part], rolled.select(part), values[part], returns[part], advantages[part])
+            for _ in range(fitting.passes)
+            for part in _minibatches(rows, fitting.updates)
+        ]
+        self.lr_schedulers().step()  # type: ignore[union-attr, call-arg]
+
+        kl = float(self.trainer.strategy.reduce(rolled.log_ratios.sum(dim=1).mean()))
+        distinct = Distinct(2)
+        scores: dict[str, Any] = {
+            "reward": rewards.mean(),
+            "kl": kl,
+            "kl_weight": float(self.kl_weight),
+            "dist_2": distinct.pool([stats for _, stats in distinct.scored(results)] or [[]]),  # type: ignore[list-item]
+            "tokens": is_step.sum() / len(rows),
+        } | {name: torch.stack([update[name] for update in updates]).mean() for name in updates[0]}
+        self.log_dict({f"train/{name}": score for name, score in scores.items()}, batch_size=len(rows))
+        if fitting.kl_target:
+            count = len(rows) * self.trainer.world_size
+            self.kl_weight *= kl_weight_factor(kl, fitting.kl_target, count, fitting.kl_horizon)
+
+    def _update(
+        self, rows: list[Row], rolled: Experience, old_values: Tensor, returns: Tensor, advantages: Tensor
+    ) -> dict[str, Tensor]:
+        fitting, is_step = self.fitting, rolled.steps(rolled.is_real)
+        log_ratios = token_log_probabilities(self.policy, self.backbone, rows) - rolled.log_probabilities
+        values = rolled.steps(self.critic(rolled.states, rolled.is_real).value)
+        losses = {
+            "policy_loss": clipped_policy_loss(log_ratios, advantages, is_step, fitting.clip),
+            "value_loss": clipped_value_loss(values, old_values, returns, is_step, fitting.value_clip),
+        }
+        optimizer: Any = self.optimizers()
+        self.manual_backward(losses["policy_loss"] + losses["value_loss"])
+        optimizer.step()
+        optimizer.zero_grad()
+        clipped = masked_mean(((log_ratios.exp() - 1).abs() > fitting.clip).float(), is_step)
+        return {name: loss.detach() for name, loss in losses.items()} | {"clipped_share": clipped}
+
+    def held_out_loss(self, prompts: list[Prompt]) -> tuple[Tensor, int]:
+        """The price of the KL less the reward. By reward alone, a model that repeats one phrase would be best."""
+        rows, rolled = self.roll_out(prompts, seed=0)
+        rewards = self.shaped(self.scorer([row.result() for row in rows]).to(self.kl_weight))
+        return (self.fitting.kl_weight * rolled.log_ratios.sum(dim=1) - rewards).mean(), len(rows)
+
+    def configure_optimizers(self) -> Any:
+        return self.adamw(self.fitting.learning_rate, rates={self.critic: self.fitting.value_learning_rate})
+
+
+def _minibatches(rows: Sequence[Row], count: int) -> list[Tensor]:
+    """Grouped by the length of the prompt, in random order. Rows repeat if they are too few, to keep DDP in step."""
+    order = torch.tensor([len(row.prompt_ids) for row in rows]).add(torch.rand(len(rows))).argsort()
+    parts = order.repeat(math.ceil(count / len(rows))).tensor_split(count)
+    return [parts[at] for at in torch.randperm(count)]
+
+
+class _Blend(Guided):
+    """The backbone's scores at power 0, and the tuned model's at 1."""
+
+    def combine(self, *scores: Tensor) -> Tensor:
+        return scores[0].lerp_(scores[1], self.state["power"])
