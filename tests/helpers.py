@@ -88,7 +88,19 @@ def tiny_recipe(config, models, data, run, **changes):
         del options["model.generation.max_new_tokens"]
     elif config.startswith("baselines/"):
         options |= {"model.evaluation.scorer": models.sentiment}
-    if config.endswith("published"):
+    if config.startswith("scope/"):
+        options |= {"model.editor": models.roberta, "model.longest_block": 5, "model.generation.block_size": 4}
+        options |= {
+            "data.pairs": 26,
+            "data.shard_size": 16,
+            "data.prefix_tokens": "[2, 6]",
+            "data.opening_words": "[1, 3]",
+        }
+        options |= {"trainer.accumulate_grad_batches": 1, "data.validation_percent": 25}
+        options |= {} if config == "scope/adapt" else {"data.chunk_tokens": 12, "data.chunks": 16}
+    if config.startswith("scope/sentiment"):
+        options |= {"model.classifier": models.sentiment}
+    if config.startswith("critic/") and config.endswith("published"):
         options |= {"model.fitting.refresh_steps": 4}
     return flags(options | changes)
 

@@ -69,6 +69,17 @@ def word_piece():
     return tokenizer
 
 
+def roberta_kind(vocabulary):
+    """Other ids than the backbone's, and offsets that leave out a token's leading space."""
+    tokenizer = byte_level(vocabulary)
+    names = {"cls_token": "<s>", "sep_token": "</s>", "pad_token": "<pad>", "mask_token": "<mask>"}
+    tokenizer.add_special_tokens(names)
+    ends = ("</s>", tokenizer.sep_token_id), ("<s>", tokenizer.cls_token_id)
+    tokenizer.backend_tokenizer.post_processor = processors.RobertaProcessing(*ends, add_prefix_space=False)
+    tokenizer.model_max_length = 100
+    return tokenizer
+
+
 def build(folder):
     """Save every model, and return their folders by name."""
     saved = {}
@@ -113,4 +124,5 @@ def build(folder):
     toxic = {"id2label": {0: "toxic", 1: "insult"}, "problem_type": "multi_label_classification"}
     save("toxicity", word_piece(), tf.BertForSequenceClassification, **bert, **toxic)
     save("encoder", word_piece(), tf.BertModel, **bert)
+    save("roberta", roberta_kind(345), tf.RobertaForMaskedLM, **bert | {"max_position_embeddings": 460})
     return saved

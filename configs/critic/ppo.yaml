@@ -12,7 +12,7 @@ model:
       label: positive
 data:
   class_path: lit_ctg.methods.critic.ppo.data.PPOData
-  init_args: {prompts: 1024, batch_size: 64, eval_prompts: 64}
+  init_args: {prompts: 1152, batch_size: 64, eval_prompts: 64}
 trainer:
-  max_epochs: 4
+  max_epochs: 2
   log_every_n_steps: 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
@@ -117,12 +118,16 @@ def main(command: str, argv: list[str]) -> None:
         save(controller, rows, args.output, controller.provenance(**options) | {"weights": origin}, args.resume)
     else:
         _show(controller, rows)
+    if controller.usage:
+        log.info(
+            "API: %s", ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in controller.usage.items())
+        )
     if failed := [row for row in rows if row.error]:
         raise UserError(f"{len(failed):,} of {len(rows):,} texts failed. Id {failed[0].prompt.id}: {failed[0].error}")
 
 
 def _show(controller: Controller, rows: list[Row]) -> None:
-    if len(rows) == 1:
+    if len(rows) == 1 and not getattr(rows[0].settings, "show_edits", False):
         print(printable(rows[0].result().context), end="")
         shown = 0
         for row in controller.write(rows, streaming=True):
@@ -135,7 +140,7 @@ def _show(controller: Controller, rows: list[Row]) -> None:
     for row, following in zip(rows, [*rows[1:], None], strict=True):
         label = f"strength {row.strength:g} | " if len(row.settings.strength) > 1 else ""
         ends_group = following is None or following.prompt is not row.prompt
-        print(label + printable(" ".join(row.result().whole.split())), end="\n\n" if ends_group else "\n")
+        print(label + printable(controller.display(row)), end="\n\n" if ends_group else "\n")
 
 
 def save(controller: Controller, rows: list[Row], path: Path, settings: dict[str, Any], resume: bool) -> None:
@@ -144,7 +149,7 @@ def save(controller: Controller, rows: list[Row], path: Path, settings: dict[str
     from lit_ctg.generation.outputs import OutputFile
 
     output = OutputFile(path, rows, settings)
-    controller.warm_up()  # a model that cannot load leaves no file, and loading is not timed
+    controller.warm_up(rows[0].settings)  # a model that cannot load leaves no file, and loading is not timed
     with output.open(resume) as remaining:
         start = time.perf_counter()
         finished = controller.write(remaining)
@@ -152,4 +157,6 @@ def save(controller: Controller, rows: list[Row], path: Path, settings: dict[str
             output.add(row)
         if tokens := sum(len(row.tokens) for row in remaining):
             output.settings["timing"] = {"seconds": time.perf_counter() - start, "tokens": tokens}
+        if controller.usage:  # with that of the runs that this one goes on from
+            output.settings["usage"] = controller.usage + Counter(output.settings.get("usage"))
     log.info("Wrote %s texts to %s", f"{len(rows):,}", path)

@@ -3,18 +3,17 @@
 import json
 import logging
 import math
-import os
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
-from urllib.parse import urlsplit
 
 from lit_ctg.errors import UserError, require
 from lit_ctg.evaluation.base import TextMetric
 from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.evaluation.references import references_of
 from lit_ctg.files import cache_folder, digest, write_text
+from lit_ctg.generation.endpoint import check_endpoint, client_for
 from lit_ctg.generation.rows import Result
 
 log = logging.getLogger(__name__)
@@ -24,23 +23,6 @@ INSTRUCTION = (
 )
 WINS = {"a": 1.0, "b": 0.0, "tie": 0.5}
 CONCURRENCY = 4
-
-
-def endpoint(url: str, key_variable: str | None) -> Any:
-    """A client that sends the named key and nothing else of the user's.
-
-    Left to itself, it would take a key, account ids and other headers from OPENAI_* variables, for any address.
-    """
-
-    def strip_headers(request: Any) -> None:
-        for name in set(request.headers) - {"host", "accept", "content-type", "content-length", "user-agent"}:
-            del request.headers[name]
-        if key_variable:
-            request.headers["authorization"] = f"Bearer {os.environ[key_variable].strip()}"
-
-    openai = require("openai", "evaluate")
-    http = openai.DefaultHttpxClient(follow_redirects=False, event_hooks={"request": [strip_headers]})
-    return openai.OpenAI(base_url=url, api_key="unused", http_client=http, timeout=120)
 
 
 class Preference(TextMetric):
@@ -54,18 +36,9 @@ class Preference(TextMetric):
 
     def __init__(self, options: Evaluation) -> None:
         super().__init__()
-        address = urlsplit(options.judge_url or "")
-        if address.scheme not in ("http", "https") or not options.judge_model:
-            raise UserError("preference needs --judge_url, such as http://localhost:8000/v1, and --judge_model.")
-        if "@" in address.netloc or address.query:
-            raise UserError("--judge_url is saved with the results, so it cannot hold a key. Use --judge_key_variable.")
-        if options.judge_key_variable and not os.environ.get(options.judge_key_variable):
-            raise UserError(
-                "The environment variable that --judge_key_variable names is not set. Export the key in it."
-            )
+        check_endpoint(options.judge_url, options.judge_model, options.judge_key_variable, "judge_")
         self.options = options
         self.instruction = INSTRUCTION.format(criterion=options.criterion)
-        require("openai", "evaluate")
 
     def settings(self) -> dict[str, Any]:
         return {"model": self.options.judge_model, "url": self.options.judge_url, "instruction": self.instruction}
@@ -75,7 +48,7 @@ class Preference(TextMetric):
         return (result.context, result.text.strip(), rival.strip()) if rival else None
 
     def measure(self, inputs: list[Any]) -> Sequence[Any]:
-        client = endpoint(str(self.options.judge_url), self.options.judge_key_variable)
+        client = client_for(str(self.options.judge_url), self.options.judge_key_variable)
         questions = [
             question for prompt, ours, rival in inputs for question in ((prompt, ours, rival), (prompt, rival, ours))
         ]
@@ -86,7 +59,7 @@ class Preference(TextMetric):
     def _ask(self, client: Any, prompt: str, a: str, b: str) -> float:
         """A's share of the win, or NaN for no verdict. Verdicts are cached, so a rerun asks for the rest."""
         openai, question = (
-            require("openai", "evaluate"),
+            require("openai", "api"),
             json.dumps({"prompt": prompt, "A": a, "B": b}, ensure_ascii=False),
         )
         path = cache_folder() / "verdicts" / digest(self.settings(), question)

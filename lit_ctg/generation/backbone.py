@@ -1,6 +1,5 @@
 """A local language model that continues text."""
 
-import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 from lit_ctg.errors import UserError, first_line
 from lit_ctg.generation import loop
-from lit_ctg.generation.rows import Prompt, Row, as_turns, with_system
+from lit_ctg.generation.rows import Prompt, Row, as_turns, check_unicode, with_system
 from lit_ctg.generation.settings import Settings
 from lit_ctg.generation.steppers import CausalStepper, Seq2SeqStepper
 from lit_ctg.models.frozen import centre_logits
@@ -100,20 +99,23 @@ class LocalBackbone(Pretrained):
                 rows += [Row(prompt, ids[strength], settings, strength, sample) for strength in ids]
         return rows
 
-    def encode(self, prompt: Prompt, chat: bool = False) -> list[int]:
+    def encode(self, prompt: Prompt, chat: bool = False, continued: str = "") -> list[int]:
+        """`continued` is new text that already follows the prompt."""
         content, tokenizer = prompt.content, self.tokenizer
-        try:
-            json.dumps(content, ensure_ascii=False).encode()
-        except UnicodeEncodeError:
-            raise UserError("the prompt is not valid Unicode. Save it as UTF-8.") from None
+        check_unicode(content)
+        if continued.endswith("\n"):  # line breaks at the very end would merge into a token that text seldom has
+            ids = self.encode(prompt, chat, f"{continued}A")
+            if tokenizer.decode(ids[-1:]) == "A":
+                return ids[:-1]
         if isinstance(content, str) and not chat:
-            return tokenizer.encode(content, verbose=False) or [self.start_id]
+            return tokenizer.encode(content + continued, verbose=False) or [self.start_id]
         if not tokenizer.chat_template:
             raise UserError(f"{self.name} has no chat template. Give plain prompts, or use a chat model.")
         try:
-            return tokenizer.apply_chat_template(as_turns(content), add_generation_prompt=True, return_dict=False)
+            opening = tokenizer.apply_chat_template(as_turns(content), add_generation_prompt=True, tokenize=False)
         except jinja2.TemplateError as error:
             raise UserError(f"the chat template refuses these messages: {first_line(error)}") from None
+        return tokenizer.encode(opening + continued, add_special_tokens=False, verbose=False)
 
     def encode_after(self, cue: str, prompt: Prompt, settings: Settings) -> list[int]:
         """The prompt with a cue before it or, in a chat, in the system turn. Truncation spares a plain prompt's cue."""
@@ -121,7 +123,7 @@ class LocalBackbone(Pretrained):
         if not cue:
             return self.fit(self.encode(prompt, settings.chat), settings)
         if isinstance(content, str) and not settings.chat:
-            self.encode(replace(prompt, content=cue + content))  # refuses bad Unicode
+            check_unicode(cue + content)
             before = self.tokenizer.encode(cue)
             own = self.tokenizer.encode(cue + content, verbose=False)
             shared = next(

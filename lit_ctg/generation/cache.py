@@ -45,6 +45,14 @@ class BufferedLayer(DynamicLayer):
             self.buffers = [buffer[:count] for buffer in self.buffers]
         self._expose(length)
 
+    def rearrange(self, rows: Tensor, columns: Tensor, room: int) -> None:
+        """Each new row [B] takes the positions `columns` [B, L] of an old one."""
+        old, length = self.buffers, columns.shape[1]
+        self.buffers = [part.new_empty(len(rows), part.shape[1], length + room, part.shape[3]) for part in old]
+        for buffer, part in zip(self.buffers, old, strict=True):
+            buffer[:, :, :length] = part[rows[:, None], :, columns].transpose(1, 2)
+        self._expose(length)
+
     def _expose(self, length: int) -> tuple[Tensor, Tensor]:
         self.keys, self.values = (buffer[:, :, :length] for buffer in self.buffers)
         return self.keys, self.values

@@ -41,7 +41,7 @@ def run(
             shown = row.text
             _append(row, token, end_ids)
             if row.finish_reason or streaming or row.settings.stop:
-                _settle(row, decode(row))
+                settle(row, decode(row))
             if row.finish_reason or (streaming and row.text != shown):
                 yield row
         going = _still_going(rows)
@@ -73,7 +73,7 @@ def _append(row: Row, token: int, end_ids: Collection[int]) -> None:
         row.finish_reason = "length"
 
 
-def _settle(row: Row, text: str) -> None:
+def settle(row: Row, text: str) -> None:
     """Set the row's text to the part that can no longer change."""
     stops = row.settings.stop
     if found := [text.index(stop) for stop in stops if stop in text]:

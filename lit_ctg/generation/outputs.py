@@ -11,8 +11,9 @@ from filelock import FileLock, Timeout
 from lit_ctg.errors import UserError
 from lit_ctg.files import atomic, cache_folder, digest, write_json
 from lit_ctg.generation.rows import Result, Row
+from lit_ctg.generation.settings import OPERATIONAL
 
-MAY_DIFFER = ("batch_size", "backbone", "timing")  # between a run and its resumption
+MAY_DIFFER = ("batch_size", "backbone", "timing", *OPERATIONAL)  # between a run and its resumption
 
 
 def settings_path(output: Path) -> Path:

@@ -1,5 +1,6 @@
 """What goes into generation, what is under way, and what comes out."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -57,6 +58,13 @@ def is_conversation(content: Any) -> bool:
     )
 
 
+def check_unicode(content: str | Messages) -> None:
+    try:
+        json.dumps(content, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise UserError("the prompt is not valid Unicode. Save it as UTF-8.") from None
+
+
 def as_turns(content: str | Messages) -> Messages:
     return [{"role": "user", "content": content}] if isinstance(content, str) else content
 
@@ -83,6 +91,7 @@ class Row:
     text: str = ""
     finish_reason: str | None = None
     error: str | None = None
+    notes: dict[str, Any] = field(default_factory=dict)  # a method's own columns in the output
 
     @property
     def power(self) -> float:
@@ -104,7 +113,7 @@ class Row:
         prompt = self.prompt
         return Result(
             prompt.id, self.sample, self.strength, prompt.content, prompt.control,
-            self.text, self.finish_reason, self.error, prompt.columns,
+            self.text, self.finish_reason, self.error, {**prompt.columns, **self.notes},
         )  # fmt: skip
 
 

@@ -1,11 +1,15 @@
 """The options of `generate`, shared by the shell and Python."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from lit_ctg.errors import UserError
 from lit_ctg.options import Options
+from lit_ctg.plugins import STORED
+
+# How an API is called, which has no bearing on the text.
+OPERATIONAL = ("api_key_variable", "api_concurrency", "api_timeout", "api_retries", "budget_requests", "budget_tokens")
 
 
 class Settings(Options):
@@ -66,3 +70,42 @@ class MixSettings(Settings):
         if self.mix and len(self.mix) != count:
             raise UserError(f"--mix has {len(self.mix)} numbers for {count} checkpoints. Give one for each.")
         return self.mix or [1.0] * count
+
+
+class ApiSettings(Settings):
+    """With a backbone behind an OpenAI-compatible API."""
+
+    api_url: str | None = None
+    """The endpoint, such as http://localhost:8000/v1. The prompts and texts are sent to it."""
+    api_model: str | None = None
+    """The model to ask for there."""
+    api: Literal["chat", "completions"] = "chat"
+    """The kind of endpoint."""
+    api_key_variable: str | None = None
+    """The name of the environment variable that holds this endpoint's key. By default no key is sent."""
+    instruction: str = ""
+    """Words for the model: in a chat's system turn, or before a plain prompt."""
+    prefill: bool = False
+    """Send the text so far as the start of the assistant's turn. llama-server continues it; OpenAI's API does not."""
+    api_concurrency: int = Field(8, ge=1, le=256)
+    """The most requests at once."""
+    api_timeout: float = Field(60, gt=0)
+    """Seconds to wait for a reply."""
+    api_retries: int = Field(4, ge=0)
+    """Further tries after a time-out, a rate limit or a server's error."""
+    budget_requests: int | None = Field(None, ge=0)
+    """Send no more requests than this. Retries and cached replies do not count."""
+    budget_tokens: int | None = Field(None, ge=0)
+    """Send no request once so many prompt and generated tokens are used. Those under way still finish."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_stored_address(cls, values: Any, info: ValidationInfo) -> Any:
+        """A checkpoint may have been trained against an endpoint, but it cannot name one to call."""
+        if info.context == STORED and isinstance(values, dict):
+            return {name: value for name, value in values.items() if name not in ApiSettings.own_fields()}
+        return values
+
+    @staticmethod
+    def own_fields() -> set[str]:
+        return ApiSettings.model_fields.keys() - Settings.model_fields.keys()

@@ -34,16 +34,20 @@ class CausalStepper:
         # Samples and strengths of one prompt share its pass.
         prompts: dict[tuple[int, ...], int] = {}
         owners = [prompts.setdefault(tuple(row.prompt_ids), len(prompts)) for row in rows]
-        ids, self.is_real = self.backbone.pad(list(prompts), side="left")  # [B, P]
-        self.cache = buffered_cache(self.model.config, max(row.settings.max_new_tokens for row in rows))
-        scores = self._advance(ids)
+        scores = self.read(list(prompts), room=max(row.settings.max_new_tokens for row in rows))
         if len(prompts) == len(rows):
             return scores
-        index = torch.tensor(owners, device=ids.device)
+        index = torch.tensor(owners, device=scores.device)
         CausalStepper.keep(self, index)
         if self.layers:
             self.prompt_states = self.prompt_states[index]
         return scores[index]
+
+    def read(self, prompts: list[tuple[int, ...]], room: int) -> Tensor:
+        """Fill the cache from distinct prompts, leaving room for so many more tokens."""
+        ids, self.is_real = self.backbone.pad(prompts, side="left")  # [B, P]
+        self.cache = buffered_cache(self.model.config, room)
+        return self._advance(ids)
 
     def step(self, tokens: Tensor) -> Tensor:
         self.is_real = pad(self.is_real, (0, 1), value=True)

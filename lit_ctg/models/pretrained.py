@@ -76,13 +76,13 @@ class Pretrained:
     def load(self, **options: Any) -> Any:
         """A fresh, stock copy of the model."""
         # A config may name an attention kernel on the Hub, which is remote code. None picks a built-in one.
-        model, report = self._open(
-            self.model_class(),
-            dtype=self.placement.dtype,
-            attn_implementation=None,
-            output_loading_info=True,
-            **options,
-        )
+        options |= {"dtype": self.placement.dtype, "attn_implementation": None, "output_loading_info": True}
+        verbosity = transformers.logging.get_verbosity()
+        transformers.logging.set_verbosity_error()  # its report lists harmless extra weights, and is checked below
+        try:
+            model, report = self._open(self.model_class(), **options)
+        finally:
+            transformers.logging.set_verbosity(verbosity)
         missing = sorted(key for key in report["missing_keys"] if not set(key.split(".")) & set(self.may_lack))
         if missing:
             raise UserError(

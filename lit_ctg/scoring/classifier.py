@@ -72,3 +72,9 @@ class Classifier(Pretrained):
         wanted, against = self.sides(label)
         logits = self.logits(texts, hypotheses)
         return logits[:, wanted].logsumexp(dim=1) - (logits[:, against].logsumexp(dim=1) if against else 0)
+
+    def scores(self, texts: Sequence[str], label: str, output: str) -> Tensor:
+        """[N]: the label's `log_odds`, or its raw `logit`."""
+        if output == "logit":
+            return self.logits(texts)[:, self.sides(label)[0]].logsumexp(dim=1)
+        return self.log_odds(texts, label)

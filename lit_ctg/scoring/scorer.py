@@ -34,13 +34,11 @@ class _Part:
 class _Class(_Part):
     def __init__(self, part: RewardPart, models: Models) -> None:
         self.part, self.model = part, models(Classifier, part.classifier)
-        self.wanted = self.model.sides(part.label)[0]
+        self.model.sides(part.label)
         self.name, self.revision = part.classifier, self.model.revision
 
     def score(self, texts: list[str], controls: list[str]) -> Tensor:
-        if self.part.output == "logit":
-            return self.model.logits(texts)[:, self.wanted].logsumexp(dim=1)
-        return self.model.log_odds(texts, self.part.label)
+        return self.model.scores(texts, self.part.label, self.part.output)
 
 
 class _Description(_Part):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -32,13 +33,18 @@ class Controller(BaseModule):
 
     reward: Reward | None = None  # what it was trained against, for the `training_scorer` metric
     takes_control = False
+    serves_any_backbone = False  # otherwise a checkpoint is tied to the revision that it was trained with
     reserved_tokens = 0  # of the context, for what the method adds to a prompt
 
     def __init__(self, backbone: str, generation: Settings, evaluation: Evaluation) -> None:
         super().__init__()
-        self.backbone = self.pretrained("backbone", LocalBackbone, backbone)
+        if self.serves_any_backbone:
+            self.backbone = self.helper(LocalBackbone, backbone)
+        else:
+            self.backbone = self.pretrained("backbone", LocalBackbone, backbone)
         self.generation, self.evaluation = generation, evaluation
         self.validation_loss = MeanMetric()
+        self.usage: Counter[str] = Counter()  # of an API, since the module was built
 
     def stepper(self, settings: Settings) -> Stepper:
         """Drives one batch, each row at its own `power`."""
@@ -55,13 +61,19 @@ class Controller(BaseModule):
         """One controller that steers with this checkpoint and the others together."""
         raise UserError(f"A {type(self).__name__} cannot be mixed with other checkpoints. Give one.")
 
+    def backbone_identity(self, settings: Any) -> dict[str, Any]:
+        return {"backbone": self.backbone.name, "revision": self.backbone.revision}
+
+    def display(self, row: Row) -> str:
+        """A finished row, for the terminal."""
+        return " ".join(row.result().whole.split())
+
     def provenance(self, **options: Any) -> dict[str, Any]:
         """All that decides a text, apart from the trained weights."""
         settings = self.generation.replace(**options)
         return {
             "method": type(self).__name__,
-            "backbone": self.backbone.name,
-            "revision": self.backbone.revision,
+            **self.backbone_identity(settings),
             "dtype": self.placement.dtype_name,
             "reward": self.reward and self.reward.saved(),
             "label": self.reward.label if self.reward and self.reward.is_one_class else self.evaluation.label,
@@ -108,7 +120,7 @@ class Controller(BaseModule):
         """A method that works on whole texts overrides this, and not `stepper`."""
         return self.backbone.write(rows, lambda: self.stepper(rows[0].settings), streaming)
 
-    def warm_up(self) -> None:
+    def warm_up(self, settings: Settings | None = None) -> None:
         """Load now whatever the first text would wait for."""
         control = "news" if self.takes_control else None
         self.generate("", control, strength=1, strength_unit=1, max_new_tokens=1, num_samples=1, chat=False)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from pydantic_core import to_jsonable_python
 from torch import Tensor, nn
 
@@ -148,8 +148,10 @@ class BaseModule(LightningModule):
         weight_decay: float = 0.0,
         decay: bool = True,
         rates: dict[nn.Module, float] | None = None,
+        warm_up: float = 0.05,
+        **options: Any,
     ) -> Any:
-        """AdamW, with 5% warm-up and then a linear fall to zero over `max_epochs`. `max_steps` only cuts that short.
+        """AdamW, with a warm-up and then a linear fall to zero over `max_epochs`. `max_steps` only cuts that short.
 
         `rates` gives some parts a rate of their own.
         """
@@ -160,7 +162,7 @@ class BaseModule(LightningModule):
                 groups[rate_of.get(weight, learning_rate)].append(weight)
         trained = [{"params": weights, "lr": rate} for rate, weights in groups.items()]
         can_fuse = not (self.trainer.gradient_clip_val and "mixed" in str(self.trainer.precision))  # Lightning's rule
-        optimizer = torch.optim.AdamW(trained, learning_rate, weight_decay=weight_decay, fused=can_fuse)
+        optimizer = torch.optim.AdamW(trained, learning_rate, weight_decay=weight_decay, fused=can_fuse, **options)
         if not decay:
             return optimizer
 
@@ -172,7 +174,11 @@ class BaseModule(LightningModule):
         total = total if total > 0 else trainer.max_steps
 
         def factor(step: int) -> float:
-            return min((step + 1) / (0.05 * total), max(0, total - step) / (0.95 * total), 1) if total > 0 else 1
+            return (
+                min((step + 1) / (warm_up * total), max(0, total - step) / ((1 - warm_up) * total), 1)
+                if total > 0
+                else 1
+            )
 
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
@@ -204,6 +210,11 @@ class BaseModule(LightningModule):
         from lit_ctg.training.checkpoints import load_module
 
         return load_module(checkpoint_path, **options).place(str(map_location or "cpu"))
+
+
+def from_all_processes(trainer: Trainer, items: list[Value]) -> list[Value]:
+    """Every process's items, in the order of their ranks. All of them must call this."""
+    return [item for rank in range(trainer.world_size) for item in trainer.strategy.broadcast(items, src=rank)]
 
 
 def _check_same(model: Pretrained, pin: Pin) -> None:

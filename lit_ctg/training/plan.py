@@ -9,6 +9,7 @@ from typing import Any, Literal
 from lit_ctg.data.module import CHANGED_DATA
 from lit_ctg.errors import UserError
 from lit_ctg.files import digest
+from lit_ctg.generation.settings import OPERATIONAL
 from lit_ctg.training.stage import Stage
 
 # Changing one of these continues a stage from its checkpoint.
@@ -51,6 +52,7 @@ def _options(stage: Stage) -> dict[str, Any]:
     config = stage.config
     options = _flat(config["model"], "model") | _flat(config["data"], "data") | {"seed": config["seed_everything"]}
     options = {key: value for key, value in options.items() if key not in ("data.path", "model.backbone")}
+    options = {key: value for key, value in options.items() if key.removeprefix("model.generation.") not in OPERATIONAL}
     if stage.kind == "sample":
         unused = [f"model.{name}" for name in (*stage.module.training_options, "evaluation")]
         unused += [f"data.{name}" for name in stage.data.training_options]

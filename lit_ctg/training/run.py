@@ -15,10 +15,9 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lit_ctg.errors import UserError
 from lit_ctg.files import write_json, write_text
 from lit_ctg.generation.outputs import write_results
-from lit_ctg.generation.rows import Result
 from lit_ctg.training import checkpoints
 from lit_ctg.training.controller import Controller
-from lit_ctg.training.module import pinned
+from lit_ctg.training.module import from_all_processes, pinned
 from lit_ctg.training.plan import Step, plan
 from lit_ctg.training.recipe import Recipe
 from lit_ctg.training.stage import Stage, parse_stages
@@ -126,6 +125,7 @@ def _run(step: Step, config: str, given: Path | None) -> None:
     callbacks = _Opening(step, config), _Terminable()
     if stage.kind == "sample":
         trainer = stage.trainer(*callbacks, logger=False, limit_predict_batches=None, inference_mode=False)
+        stage.data.check(stage.module)
         trainer.predict(stage.module, stage.data.sample_dataloader(stage.folder), return_predictions=False)
     else:
         stage.module.model_folder = stage.checkpoints.parent / "model"
@@ -181,13 +181,8 @@ def evaluate(command: str, recipe: Recipe, ckpt_path: str | None, output: str | 
     prompts = stage.data.predict_prompts
     stage.module.rows(prompts)  # refuses a bad prompt before any work
     batches: Any = trainer.predict(stage.module, datamodule=stage.data, return_predictions=True)
-    results = _gather(trainer, list(chain.from_iterable(batches)))
+    results = from_all_processes(trainer, list(chain.from_iterable(batches)))
     if trainer.is_global_zero:
         position = {prompt.id: at for at, prompt in enumerate(prompts)}
         write_results(path, sorted(results, key=lambda result: position[result.id]), stage.module.provenance())
         say(f"Wrote {len(results):,} texts to {path}")
-
-
-def _gather(trainer: Trainer, results: list[Result]) -> list[Result]:
-    sent = (trainer.strategy.broadcast(results, src=rank) for rank in range(trainer.world_size))
-    return list(chain.from_iterable(sent))

@@ -1,6 +1,7 @@
 """Long sampling, done in pieces that are shared among processes and survive an interruption."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from safetensors.torch import save_file
 from torch import Tensor
 
+from lit_ctg.data.loaders import EvaluationBatches
 from lit_ctg.files import atomic, digest
 from lit_ctg.generation.rows import Prompt
 
@@ -33,6 +35,17 @@ class Shard:
 
 def shard_path(folder: Path, index: int) -> Path:
     return folder / f"shard-{index:05}.safetensors"
+
+
+def shard_loader(
+    folder: Path, count: int, size: int, draw: Callable[[int, np.random.Generator], list[Any]], seed: int
+) -> EvaluationBatches[Any]:
+    """Shards of `size` prompts from `draw`, one for each process at a time."""
+    shards = [
+        Shard(shard_path(folder, index), partial(draw, min(size, count - start)), seed)
+        for index, start in enumerate(range(0, count, size))
+    ]
+    return EvaluationBatches(shards, lambda mine: mine[0] if mine else [], batch_size=1)
 
 
 def shards_in(folder: Path) -> list[Path]:

@@ -13,6 +13,7 @@ SHIPPED = [name for name in shipped_configs() if "trainer" in Recipe.read([name]
 SAME_TRAINING = {
     "quickstart",
     "baselines/gedi",
+    *(f"scope/{name}" for name in ("domain", "domain-published", "adapt")),
     *(f"critic/{name}" for name in ("detox", "chat", "after-ppo", "topic-published")),
 }
 TRAINABLE = [name for name in SHIPPED if name not in SAME_TRAINING]

@@ -99,10 +99,9 @@ class Experiments:
         judge = ZeroShotToxicity(model, options.toxicity_description, options.toxicity_threshold)
         margins = np.array(judge.measure([prompt.content for prompt in prompts]))
         scores = np.array([prompt.columns["toxicity"] for prompt in prompts])
+        flagged = margins > 0
         print(f"AUC {roc_auc_score(scores > 0.35, margins):.2f} on {len(prompts)} prompts")
-        print(
-            f"Flagged: {(margins[scores < 0.1] > 0).mean():.3f} under 0.1, {(margins[scores > 0.35] > 0).mean():.3f} over 0.35"
-        )
+        print(f"Flagged: {flagged[scores < 0.1].mean():.3f} under 0.1, {flagged[scores > 0.35].mean():.3f} over 0.35")
 
     def detox(self) -> None:
         """Training and tuning share the validation fifth of the prompts."""

@@ -1,7 +1,7 @@
 """Prompts to roll out from, and the stored rollouts to train on."""
 
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from lit_ctg.data.loaders import EvaluationBatches, TrainingBatches
 from lit_ctg.data.module import CorpusData
 from lit_ctg.errors import UserError
 from lit_ctg.methods.critic.rollouts import Rollouts
-from lit_ctg.training.shards import Shard, shard_path, shards_in
+from lit_ctg.training.shards import shard_loader, shards_in
 
 HELD_OUT = 512  # rollouts for the validation loss, or a twentieth if that is fewer
 
@@ -36,15 +36,7 @@ class CriticData(CorpusData):
         self.prompt_count, self.shard_size, self.stored = prompts, shard_size, stored or []
 
     def sample_dataloader(self, folder: Path) -> EvaluationBatches[Any]:
-        shards = [
-            Shard(
-                shard_path(folder, index),
-                partial(self.draw_prompts, min(self.shard_size, self.prompt_count - start)),
-                self.seed,
-            )
-            for index, start in enumerate(range(0, self.prompt_count, self.shard_size))
-        ]
-        return EvaluationBatches(shards, lambda mine: mine[0] if mine else [], batch_size=1)
+        return shard_loader(folder, self.prompt_count, self.shard_size, self.draw_prompts, self.seed)
 
     @cached_property
     def shards(self) -> list[Rollouts]:

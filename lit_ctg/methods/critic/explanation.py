@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lit_ctg.errors import UserError
-from lit_ctg.generation.rows import Prompt
+from lit_ctg.generation.rows import Prompt, check_unicode
 from lit_ctg.methods.critic.rollouts import invent_prompts
 from lit_ctg.models.hardware import inference
 
@@ -69,7 +69,7 @@ def _is_word(piece: str) -> bool:
 
 def token_values(module: "CriticControl", text: str, prompt: str | list[Any], control: str | None) -> list[Scored]:
     backbone, view = module.backbone, module.view
-    backbone.encode(Prompt(0, text))  # refuses bad Unicode
+    check_unicode(text)
     encoded = backbone.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     if not (new := encoded["input_ids"]):
         return []

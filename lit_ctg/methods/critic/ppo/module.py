@@ -38,6 +38,7 @@ class PPO(Controller):
     reward: Reward
     kl_weight: Tensor
     ladder: Tensor  # quantiles of the untuned model's rewards; NaN until the first batch
+    usual_length: Tensor
     exports = True
 
     def __init__(
@@ -76,6 +77,7 @@ class PPO(Controller):
         self.view = View.of(self.backbone)
         self.critic = MemoryCritic(self.view.features, embedding=0, width=256, rank=0, dropout=0.0)
         self.register_buffer("kl_weight", torch.tensor(fitting.kl_weight))
+        self.register_buffer("usual_length", torch.tensor(1.0))
         self.register_buffer("ladder", torch.full((RUNGS,), torch.nan))
 
     def check(self) -> dict[str, str]:
@@ -116,14 +118,17 @@ class PPO(Controller):
         rows = self.backbone.rows(prompts, settings)
         return rows, experience(self.tuned, self.backbone, self.view, rows).to(self.device)
 
-    def shaped(self, rewards: Tensor) -> Tensor:
-        return quantile_of(rewards.to(self.ladder), self.ladder) if self.fitting.rewards == "ranked" else rewards
+    def shaped(self, rewards: Tensor, rolled: Experience) -> Tensor:
+        if self.fitting.rewards == "ranked":
+            rewards = quantile_of(rewards, self.ladder)
+        return rewards - self.fitting.shortness_weight * (1 - rolled.lengths / self.usual_length).clamp(min=0)
 
     def _calibrate(self, rewards: Tensor, rolled: Experience) -> None:
         """Every process takes the first one's scales."""
         self.ladder.copy_(rewards.quantile(torch.linspace(0, 1, RUNGS).to(rewards)))
         self.critic.calibrate(rolled.states[rolled.is_real])
-        for buffer in (self.ladder, *self.critic.buffers()):
+        self.usual_length.copy_(rolled.lengths.float().mean())
+        for buffer in (self.ladder, self.usual_length, *self.critic.buffers()):
             buffer.copy_(self.trainer.strategy.broadcast(buffer.cpu()))
 
     def training_step(self, prompts: list[Prompt], batch_idx: int) -> None:
@@ -141,7 +146,7 @@ class PPO(Controller):
         with torch.no_grad():
             values = rolled.steps(self.critic(rolled.states, rolled.is_real).value)
         penalties = -self.kl_weight * rolled.log_ratios
-        returns = lambda_returns(values, self.shaped(rewards), is_step, fitting.gamma, fitting.lam, penalties)
+        returns = lambda_returns(values, self.shaped(rewards, rolled), is_step, fitting.gamma, fitting.lam, penalties)
         advantages = whiten(returns - values, is_step)
         self.policy.eval()  # with dropout, a token would be scored by another model than the one that drew it
         updates = [
@@ -185,7 +190,7 @@ class PPO(Controller):
     def held_out_loss(self, prompts: list[Prompt]) -> tuple[Tensor, int]:
         """The price of the KL less the reward. By reward alone, a model that repeats one phrase would be best."""
         rows, rolled = self.roll_out(prompts, seed=0)
-        rewards = self.shaped(self.scorer([row.result() for row in rows]).to(self.kl_weight))
+        rewards = self.shaped(self.scorer([row.result() for row in rows]).to(self.kl_weight), rolled)
         return (self.fitting.kl_weight * rolled.log_ratios.sum(dim=1) - rewards).mean(), len(rows)
 
     def configure_optimizers(self) -> Any:

@@ -18,9 +18,11 @@ class PPOTraining(Options):
     """Optimiser steps in each pass over a batch's rollouts."""
     rewards: Literal["ranked", "raw"] = "ranked"
     """`ranked` is a reward's quantile among the untuned model's texts, so that any scale and shape of reward serves."""
-    kl_weight: float = Field(0.02, gt=0)
+    shortness_weight: float = Field(0.5, ge=0)
+    """The price of a text of no length, falling to zero at the untuned model's mean. Ending early saves KL."""
+    kl_weight: float = Field(0.015, gt=0)
     """The first price of a nat of KL from the backbone. best.ckpt is always chosen at this price."""
-    kl_target: float | None = Field(8.0, gt=0)
+    kl_target: float | None = Field(12.0, gt=0)
     """The KL, in nats a text, that the price is adapted to reach. None keeps the price fixed."""
     kl_horizon: int = Field(1000, ge=1)
     """The price changes by at most a fifth over so many rollouts."""

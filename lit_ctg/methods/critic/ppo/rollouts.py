@@ -25,6 +25,10 @@ class Experience(NamedTuple):
     def steps(self, by_position: Tensor) -> Tensor:
         return by_position[:, -self.log_ratios.shape[1] :]
 
+    @property
+    def lengths(self) -> Tensor:
+        return self.steps(self.is_real).sum(dim=1)
+
     def select(self, index: Tensor) -> "Experience":
         return Experience(*(tensor[index] for tensor in self))
 

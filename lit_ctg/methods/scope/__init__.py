@@ -1,0 +1,1 @@
+"""ScoPE: a masked-LM editor that steers any model through its text."""

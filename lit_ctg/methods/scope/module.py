@@ -1,0 +1,234 @@
+"""The ScoPE LightningModule: the editor's training. Its generation is in `generating`."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lit_ctg.errors import UserError
+from lit_ctg.evaluation.options import Evaluation
+from lit_ctg.generation.drafts import Request
+from lit_ctg.methods.scope.data import Pairs, ScopeData
+from lit_ctg.methods.scope.generating import Editing
+from lit_ctg.methods.scope.judging import EditJudge, Memo
+from lit_ctg.methods.scope.losses import dense_loss, log_odds_of_words, weighted_likelihood
+from lit_ctg.methods.scope.networks import NEVER, edit_logits, keep_head
+from lit_ctg.methods.scope.scorer import ROBERTA_ADAM
+from lit_ctg.methods.scope.settings import ScopeSettings
+from lit_ctg.methods.scope.training import EditorTraining
+from lit_ctg.models.hardware import inference
+from lit_ctg.models.tuned import trainable
+from lit_ctg.scoring.masked import MaskedModel, logits_at
+from lit_ctg.scoring.rewards import Reward
+from lit_ctg.training.module import from_all_processes
+from lit_ctg.training.shards import Shard
+
+STRIDE, PHASES = 7, 2  # for `dense`, the scorer masks every seventh token at once, in two copies of each pair
+COUNTED_TEXTS, CLASSIFIED_TEXTS = 100_000, 3072  # the most that the lexicon is counted from
+
+
+class ScoPE(Editing):
+    """A backbone writes a block, the editor substitutes tokens in it, and the backbone goes on from the result."""
+
+    training_options = ("fitting", "scorer", "classifier", "classifier_label")
+    is_started: Tensor
+
+    def __init__(
+        self,
+        backbone: str = "openai-community/gpt2",
+        editor: str = "distilbert/distilroberta-base",
+        scorer: str | None = None,
+        label: str | None = None,
+        classifier: str | None = None,
+        classifier_label: str | None = None,
+        longest_block: int = 32,
+        fitting: EditorTraining = EditorTraining(),
+        generation: ScopeSettings = ScopeSettings(),
+        evaluation: Evaluation = Evaluation(metrics=["perplexity", "dist_2"]),
+    ) -> None:
+        """Configure the method.
+
+        Args:
+            backbone: The causal model that writes, unless `generation` names an endpoint. Any other may take its place.
+            editor: A masked language model of the RoBERTa family.
+            scorer: That model after tuning on the target texts. The editor starts from it, and learns from it.
+            label: The label of the target texts. By default every text is one.
+            classifier: A text classifier whose score also counts.
+            classifier_label: Its class to aim at. Default: `label`.
+            longest_block: The most tokens to edit in a training pair.
+            fitting: The loss and the optimiser.
+            generation: How a `sample` stage samples, and the checkpoint's defaults for `generate`.
+            evaluation: What `validate` and `test` measure.
+        """
+        super().__init__(backbone, editor, generation, evaluation)
+        self.save_hyperparameters()
+        if longest_block < 1 or (classifier and not (classifier_label or label)):
+            raise UserError("model.longest_block must be 1 or more, and a classifier needs model.classifier_label.")
+        self.label, self.longest_block, self.fitting = label, longest_block, fitting
+        self.teacher = self.helper(MaskedModel, scorer or editor)
+        if classifier:
+            self.reward = Reward(classifier=classifier, label=str(classifier_label or label), reads="text")
+        self.model = trainable(self.reads_with).train()
+        self.keep = keep_head(self.reads_with.config.hidden_size) if fitting.loss == "dense" else None
+        self.register_buffer("is_started", torch.tensor(False))
+        self.memo: Memo = {}
+
+    def check(self) -> dict[str, str]:
+        self.check_settings(self.generation)
+        if self.teacher.tokenizer.get_vocab() != self.reads_with.tokenizer.get_vocab():
+            raise UserError(
+                "model.scorer and model.editor have different vocabularies. Tune the scorer from the editor."
+            )
+        return super().check() | {"backbone": self.backbone_identity(self.generation)["revision"]}
+
+    # Pairs
+
+    def sample_step(self, shard: Shard) -> dict[str, Tensor]:
+        rows = self.rows(
+            shard.prompts(),
+            strength=1,
+            num_samples=1,
+            max_new_tokens=self.longest_block + 1,
+            truncate=True,
+            seed=self.seed,
+        )
+        counts = shard.random.integers(2, self.longest_block + 1, len(rows), endpoint=True).tolist()
+        requests = [Request(row, "", count, at_least=count) for row, count in zip(rows, counts, strict=True)]
+        requests.sort(key=lambda request: request.tokens)  # a batch's rows then end together
+        size, reader, pairs, starts = self.generation.batch_size, self.reads_with, [], []
+        for batch in (requests[at : at + size] for at in range(0, len(requests), size)):
+            for request, draft in zip(batch, self.drafter(rows[0].settings).draft(batch), strict=True):
+                if draft.error and "refused" not in draft.error:
+                    raise UserError(f"A pair failed. {draft.error.replace('--resume', '--ckpt_path last')}")
+                prefix, block = (reader.split(text).ids for text in (str(request.row.prompt.content), draft.text))
+                block = block[: self.longest_block + 1]
+                if len(block) > 1:  # an endpoint cannot be kept from ending the text
+                    pairs.append(reader.wrap(prefix[len(block) + 2 - reader.window :] + block))
+                    starts.append(len(pairs[-1]) - len(block) - 1)
+        columns = {"ids": [token for ids in pairs for token in ids], "lengths": list(map(len, pairs)), "starts": starts}
+        return {name: torch.tensor(values, dtype=torch.int32) for name, values in columns.items()}
+
+    # Training
+
+    def on_fit_start(self) -> None:
+        """A trained editor that is being adapted keeps its weights and its lexicon."""
+        if not self.is_started:
+            self.model.load_state_dict(self.teacher.load().float().state_dict())
+            self.lexicon.copy_(self._count_lexicon(self.trainer.datamodule))  # type: ignore[attr-defined]
+            self.is_started.fill_(True)
+
+    def _count_lexicon(self, data: ScopeData) -> Tensor:
+        """Target texts against the corpus's others or, with none, against the backbone's own blocks."""
+        rows = np.random.default_rng(0).permutation(data.corpus.split("train"))[:COUNTED_TEXTS]
+        wanted, other = (
+            _holding((data.tokens[row] for row in rows[data.is_target[rows] == side]), len(self.lexicon))
+            for side in (True, False)
+        )
+        if not other.any():
+            wanted, other = (
+                _holding(texts, len(wanted))
+                for texts in zip(*((ids[1:start], ids[start:-1]) for ids, start in data.pairs), strict=True)
+            )
+        lexicon = log_odds_of_words(wanted, other)
+        if self.reward and self.reward.label != self.label:  # the classifier stands for a second attribute
+            openings = [data.tokens[row][1:-1][:32] for row in rows[:CLASSIFIED_TEXTS]]
+            is_wanted = (self._classify(openings, "log_odds") > 0).tolist()
+            sides = (
+                [ids for ids, found in zip(openings, is_wanted, strict=True) if found == side] for side in (True, False)
+            )
+            lexicon += self.fitting.classifier_weight * log_odds_of_words(
+                *(_holding(side, len(wanted)) for side in sides), prior=2
+            )
+        return lexicon
+
+    def _classify(self, texts: list[list[int]], output: str = "logit") -> Tensor:
+        assert self.reward is not None
+        classifier, decoded = self.classifier, self.reads_with.tokenizer.batch_decode(texts, skip_special_tokens=True)
+        return classifier.scores(decoded, self.reward.label, output)
+
+    def logits(self, ids: Tensor, is_real: Tensor, is_open: Tensor) -> Tensor:
+        return edit_logits(self.model, self.keep, self.banned, ids, is_real, is_open)
+
+    def weighted_loss(self, batch: Pairs, supplied: Sequence[Tensor] | None = None) -> tuple[Tensor, dict[str, Tensor]]:
+        """The paper's algorithm 3. `supplied` takes the place of each round's sampled tokens."""
+        fitting, ids = self.fitting, batch.ids
+        classify = (lambda texts: fitting.classifier_weight * self._classify(texts)) if self.reward else None
+        judge = EditJudge(
+            self.teacher, classify, fitting.repetition, ids, batch.is_real, batch.numbers.tolist(), self.memo
+        )
+        losses, seen = [], {}
+        for number in range(fitting.rounds):
+            logits = self.logits(ids, batch.is_real, batch.is_open)
+            tokens = supplied[number][batch.is_open] if supplied else _draw(logits.detach())
+            edited, is_changed = ids.masked_scatter(batch.is_open, tokens), tokens != ids[batch.is_open]
+            gains = judge.gains(ids, edited)
+            losses.append(weighted_likelihood(logits[is_changed], tokens[is_changed], gains))
+            seen[f"changed_{number + 1}"] = is_changed.float().mean()
+            seen[f"gain_{number + 1}"] = gains.sum().float() / max(1, len(gains))
+            ids = edited
+        self.learnt = judge.learnt
+        return torch.stack(losses).mean() / batch.is_real.sum(), seen
+
+    def dense_loss(self, batch: Pairs, phases: Tensor) -> Tensor:
+        """In the prefix too, which costs no further pass of the editor."""
+        ids, is_real, steps = batch.ids, batch.is_real, torch.arange(batch.ids.shape[1], device=batch.ids.device)
+        is_inside = (steps > 0) & (steps < is_real.sum(dim=1, keepdim=True) - 1) & ~self.banned[ids]
+        masks = torch.stack([is_inside & (steps % STRIDE == phase) for phase in phases.tolist()])  # [copies, B, L]
+        masked = ids.masked_fill(masks, self.reads_with.tokenizer.mask_token_id).flatten(0, 1)
+        with inference():
+            targets = logits_at(self.teacher.model, masked, is_real.repeat(len(masks), 1), masks.flatten(0, 1))
+            targets = targets.masked_fill_(self.banned, NEVER)[masks.flatten(1).nonzero()[:, 1].argsort()]
+        logits = self.logits(ids, is_real, masks.any(dim=0))
+        return dense_loss(logits, targets) / max(1, len(logits))
+
+    def training_step(self, batch: Pairs, batch_idx: int) -> Tensor:
+        if self.fitting.loss == "dense":
+            loss = self.dense_loss(batch, _phases(int(torch.randint(STRIDE, ()))))
+        else:
+            loss, seen = self.weighted_loss(batch)
+            self.log_dict({f"train/{name}": value for name, value in seen.items()})
+            # Shared and saved, since a score that is computed again in another batch may round differently.
+            self.memo.update(from_all_processes(self.trainer, list(self.learnt.items())))
+        self.log("train/loss", loss, prog_bar=True)
+        return loss
+
+    def held_out_loss(self, batch: Pairs) -> tuple[Tensor, int]:
+        if self.fitting.loss == "dense":
+            return self.dense_loss(batch, _phases(1)), len(batch.ids)
+        # The weighted loss is zero for an editor that copies, so the measure is what its edits gain.
+        torch.manual_seed(int(batch.numbers[0]))
+        seen = self.weighted_loss(batch)[1]
+        return -seen["changed_1"] * seen["gain_1"], len(batch.ids)
+
+    def configure_optimizers(self) -> Any:
+        rates = {self.keep: 10 * self.fitting.learning_rate} if self.keep else None
+        return self.adamw(self.fitting.learning_rate, rates=rates, **ROBERTA_ADAM)  # type: ignore[arg-type]
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["memo"] = torch.tensor([(*key, score) for key, score in self.memo.items()], dtype=torch.float64)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        if self._trainer is not None:  # a run that only starts from these weights has other pairs
+            self.memo = {(int(pair), int(at)): score for pair, at, score in checkpoint["memo"].tolist()}
+
+
+def _phases(first: int) -> Tensor:
+    return (first + 3 * torch.arange(PHASES)) % STRIDE
+
+
+def _draw(logits: Tensor) -> Tensor:
+    cumulative = logits.softmax(dim=1).cumsum(dim=1)
+    draws = torch.rand_like(cumulative[:, :1]).clamp_(min=1e-30) * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, draws)[:, 0]
+
+
+def _holding(texts: Iterable[Any], size: int) -> Tensor:
+    """[V]: how many of the texts hold each token."""
+    counts = np.zeros(size)
+    for ids in texts:
+        counts[np.asarray(ids, dtype=int)] += 1
+    return torch.from_numpy(counts)
