@@ -11,7 +11,7 @@ model:
     generation: {budget_requests: 2000}
 data:
   class_path: lit_ctg.methods.scope.data.ScopeData
-  init_args: {batch_size: 16, eval_prompts: 8, opening_words: [24, 24]}
+  init_args: {unprompted: 0, batch_size: 16, eval_prompts: 8, opening_words: [24, 24]}
 trainer:
   max_epochs: 1
 

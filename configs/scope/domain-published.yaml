@@ -16,6 +16,7 @@ data:
   init_args:
     batch_size: 20
     pairs: 2200000  # the 178 million tokens of the paper's corpus
+    unprompted: 0
     prefix_tokens: [32, 128]
     eval_prompts: 16
     opening_words: [24, 24]

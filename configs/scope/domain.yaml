@@ -22,12 +22,12 @@ stages:
       init_args: {editor: distilbert/distilroberta-base}
     data:
       class_path: lit_ctg.methods.scope.data.ScorerData
-      init_args: {batch_size: 16, chunks: 2048}
+      init_args: {batch_size: 16, chunks: 1536}
   - name: pairs
     run: sample
     model:
       generation: {batch_size: 128}
-    data: {pairs: 3072}
+    data: {pairs: 1792}
   - name: editor
     model:
       scorer: ${stages}/scorer/model

@@ -10,6 +10,7 @@ model:
     editor: distilbert/distilroberta-base
     label: positive
     classifier: distilbert/distilbert-base-uncased-finetuned-sst-2-english
+    generation: {drafts: 2}
     evaluation: {metrics: [training_scorer, perplexity, dist_2]}
 data:
   class_path: lit_ctg.methods.scope.data.ScopeData

@@ -33,8 +33,15 @@ class Column:
         return int(self.starts[-1])
 
     def __getitem__(self, row: int) -> Any:
+        return self._cell(row).as_py()
+
+    def numbers(self, row: int) -> NDArray[Any]:
+        """A row's list of numbers, without copying it."""
+        return self._cell(row).values.to_numpy()
+
+    def _cell(self, row: int) -> Any:
         block = int(self.starts.searchsorted(row, side="right")) - 1
-        return self.blocks[block][row - self.starts[block]].as_py()
+        return self.blocks[block][row - self.starts[block]]
 
     def values(self) -> NDArray[Any]:
         return pa.chunked_array(self.blocks).to_numpy()

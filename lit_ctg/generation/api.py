@@ -4,6 +4,7 @@ import json
 import os
 import re
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -72,6 +73,7 @@ class ApiDrafter:
         self.whole_words = settings.api == "chat" and not settings.prefill
         url = str(settings.api_url)
         self.client = client_for(url, settings.api_key_variable, settings.api_timeout, settings.api_retries)
+        weakref.finalize(self, self.client.close)
 
     def draft(self, requests: Sequence[Request]) -> list[Draft]:
         pool = ThreadPoolExecutor(self.settings.api_concurrency)

@@ -108,7 +108,8 @@ class LocalBackbone(Pretrained):
             if tokenizer.decode(ids[-1:]) == "A":
                 return ids[:-1]
         if isinstance(content, str) and not chat:
-            return tokenizer.encode(content + continued, verbose=False) or [self.start_id]
+            start = [] if content or tokenizer.encode("") else [self.start_id]
+            return start + tokenizer.encode(content + continued, verbose=False) or [self.start_id]
         if not tokenizer.chat_template:
             raise UserError(f"{self.name} has no chat template. Give plain prompts, or use a chat model.")
         try:

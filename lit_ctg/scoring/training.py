@@ -24,6 +24,7 @@ class TextClassifier(BaseModule):
     monitor, mode = "val/matthews", "max"
     reserved_tokens = 0
     exports = True
+    role = "backbone"
 
     def __init__(self, label: str, backbone: str = "FacebookAI/roberta-base", learning_rate: float = 3e-5) -> None:
         """Configure the classifier.
@@ -36,7 +37,7 @@ class TextClassifier(BaseModule):
         super().__init__()
         self.save_hyperparameters()
         self.label, self.learning_rate = label, learning_rate
-        self.reads_with = self.pretrained("backbone", Encoder, backbone)
+        self.reads_with = self.pretrained(self.role, Encoder, backbone)
         self.model = self.reads_with.load(id2label={0: f"not {label}", 1: label}).train()
         self.model.get_input_embeddings().requires_grad_(False)  # a third of the weights, and a small corpus moves few
         self.scores = MetricCollection({"accuracy": BinaryAccuracy(), "matthews": BinaryMatthewsCorrCoef()})
@@ -66,6 +67,8 @@ class TextClassifier(BaseModule):
 
 class RewardClassifier(TextClassifier):
     """A first stage whose model is a later stage's reward. Its classes are `wanted` and `other`, whatever the label."""
+
+    role = "encoder"  # the run's backbone is another model
 
     def __init__(self, label: str, encoder: str = "distilbert/distilroberta-base", learning_rate: float = 5e-5) -> None:
         """Configure the classifier.

@@ -3,6 +3,7 @@
 import gc
 import logging
 import signal
+from collections import ChainMap
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
@@ -55,8 +56,12 @@ def fit(recipe: Recipe, ckpt_path: str | None = None, init_from: str | None = No
         for stage in fitting:
             stage.init_from = init_from
     sources = [given, init_from, *(stage.checkpoints / "last.ckpt" for stage in stages if is_own)]
-    source = next((path for path in sources if path and (path == given or Path(path).exists())), None)
-    with pinned(checkpoints.pins_of(checkpoints.read(source)) if source else {}):
+    found = [
+        checkpoints.pins_of(checkpoints.read(path))
+        for path in sources
+        if path and (path == given or Path(path).exists())
+    ]
+    with pinned(dict(ChainMap(*found))):
         steps = plan(stages)
     if given:
         checkpoints.load_weights(stages[-1].module, checkpoints.read(given))

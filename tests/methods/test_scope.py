@@ -19,10 +19,11 @@ from lit_ctg.baselines.mix_match import MixMatch
 from lit_ctg.generation.drafts import Draft, LocalDrafter, Request, RollbackStepper
 from lit_ctg.generation.rows import Prompt, Row
 from lit_ctg.generation.steppers import CausalStepper
-from lit_ctg.methods.scope.data import Pairs, Stream
+from lit_ctg.methods.scope.data import Pairs, ScopeData, Stream
 from lit_ctg.methods.scope.editing import Block, Editor, edit
 from lit_ctg.methods.scope.judging import EditJudge
-from lit_ctg.methods.scope.losses import log_odds_of_words, repetition, weighted_likelihood
+from lit_ctg.methods.scope.lexicon import log_odds_of_words
+from lit_ctg.methods.scope.losses import repetition, weighted_likelihood
 from lit_ctg.methods.scope.module import ScoPE
 from lit_ctg.methods.scope.settings import ScopeSettings
 from lit_ctg.methods.scope.training import EditorTraining
@@ -254,7 +255,7 @@ def copying(module):
 )
 def test_8_with_no_edit_the_text_is_plain_greedy_decoding(real, options, monkeypatch):
     monkeypatch.setattr("lit_ctg.methods.scope.generating.edit_logits", copying(real))
-    prompts, greedy = ["The hotel was", "Sign up today.", "In 1984, the"], {"temperature": 0, "max_new_tokens": 20}
+    prompts, greedy = ["The hotel was", "Sign up today.", "In 1984, the", ""], {"temperature": 0, "max_new_tokens": 20}
     plain = texts(real.generate(prompts, strength=0, **greedy))
     assert texts(real.generate(prompts, **greedy, **options)) == plain
     assert any("\n\n" in text for text in plain)
@@ -296,7 +297,9 @@ def test_9_rolling_the_cache_back_is_reading_again(models, name):
 
 @pytest.mark.parametrize(("loss", "backbone"), [("weighted", "gpt2"), ("dense", "llama"), ("dense", "bloom")])
 def test_9_committed_text_stays_and_is_the_same_in_any_batch(models, loss, backbone):
-    module = untrained(models, loss, backbone=backbone, num_samples=3, drafts=2, margin=0, show_edits=True)
+    module = untrained(
+        models, loss, backbone=backbone, num_samples=3, drafts=2, margin=0, tolerance=99, show_edits=True
+    )
     prompts = PROMPTS[2:] if backbone == "bloom" else PROMPTS  # whose padding is NaN in float64
     together, streamed = module.generate(prompts), Counter()
     for piece in module.stream(prompts, batch_size=1):
@@ -378,7 +381,7 @@ def test_the_draft_with_the_most_merit_is_kept(models):
 
 @pytest.mark.parametrize("loss", ["weighted", "dense"])
 def test_10_a_silent_or_copying_second_editor_changes_nothing(models, loss):
-    first, second = (untrained(models, loss, seed, margin=0, num_samples=4) for seed in range(2))
+    first, second = (untrained(models, loss, seed, margin=0, tolerance=99, num_samples=4) for seed in range(2))
     alone = texts(first.generate(PROMPTS))
     both = first.join([second])
     for combine in ("in_turn", "mean", "sum"):
@@ -389,9 +392,11 @@ def test_10_a_silent_or_copying_second_editor_changes_nothing(models, loss):
 
 
 def test_word_odds_by_hand():
-    # Both sides come to 20 counts: (15, 5, 0) against (0, 20, 0), each with 5 added.
-    found = log_odds_of_words(torch.tensor([30.0, 10, 0]), torch.tensor([0.0, 10, 0]))
-    assert found.tolist() == pytest.approx([math.log(4), math.log(0.4), 0])
+    # The sides hold 3/4 and 1/4 of the counts, so the prior adds 3 and 1: (99, 27, 3, 3) against (3, 31, 9, 1).
+    found = log_odds_of_words(torch.tensor([96.0, 24, 0, 0]), torch.tensor([2.0, 30, 8, 0]))
+    errors = [2 * math.sqrt(1 / a + 1 / b) for a, b in ((100, 4), (28, 32), (4, 10))]
+    expected = [math.log(11) - errors[0], math.log(9 / 31) + errors[1], math.log(1 / 9) + errors[2], 0]
+    assert found.tolist() == pytest.approx(expected)
 
 
 @given(st.lists(st.lists(st.integers(0, 9), min_size=1, max_size=4), min_size=1, max_size=4), st.data())
@@ -399,6 +404,9 @@ def test_a_window_is_a_slice_of_the_joined_texts(documents, data):
     class Tokens(list):
         def lengths(self):
             return np.array(list(map(len, self)))
+
+        def numbers(self, row):
+            return np.array(self[row])
 
     stream = Stream(Tokens([-1, *ids, -2] for ids in documents), np.arange(len(documents)), [50, 50])
     joined = [token for ids in documents for token in (*ids, 50, 50)]
@@ -409,7 +417,7 @@ def test_a_window_is_a_slice_of_the_joined_texts(documents, data):
 def test_training_finds_the_targets_words_and_starts_from_the_scorer(trained):
     controller = lit_ctg.load(checkpoint := trained("scope/sentiment"))
     good, film, bad = controller.lexicon[controller.reads_with.split(" good film bad").ids]
-    assert good > abs(film) > 0 > bad
+    assert good > film == 0 > bad
     name, run = "model.lm_head.dense.weight", checkpoint.parents[1]
     scorer, editor = weights(run / "stages/scorer")[name], weights(run)[name]
     start = controller.reads_with.load().lm_head.dense.weight
@@ -417,6 +425,20 @@ def test_training_finds_the_targets_words_and_starts_from_the_scorer(trained):
     for shard in map(load_file, run.glob("stages/pairs/*.safetensors")):
         assert 1 <= (shard["lengths"] - shard["starts"] - 2).min() < (shard["lengths"] - shard["starts"] - 2).max() == 5
         assert "bad" not in controller.reads_with.tokenizer.decode(shard["ids"][: shard["starts"][0]])
+
+
+def test_with_no_other_texts_the_contrast_is_the_backbones_own(trained):
+    controller = lit_ctg.load(trained("scope/domain"))
+    assert controller.lexicon[controller.reads_with.split(" was").ids].min() > 0
+
+
+def test_mixed_scores_add_a_classifiers_words_to_the_domains(models, reviews):
+    module = ScoPE(models.gpt2, models.roberta, classifier=models.sentiment, classifier_label="positive")
+    module.classifier.scores = lambda texts, *_: torch.tensor([1.0 if " good" in text else -1 for text in texts])
+    data = ScopeData(path=str(reviews))
+    data.check(module)
+    data.pairs = []
+    assert module.count_lexicon(data).argmax() == module.reads_with.split(" good").ids[0]
 
 
 def test_one_checkpoint_edits_for_any_backbone_from_the_shell(trained, models, tmp_path):

@@ -66,7 +66,7 @@ class Experiments:
 
     def topic_published(self) -> None:
         """With the default's time to train in, and beside greedy text, as the paper decodes."""
-        run = fit("critic/topic-published", self.output / "train/topic-published", "--data.prompts", 1024)
+        run = fit("critic/topic-published", self.output / "train/topic-published", "--data.prompts", 512)
         prompts, folder = self.topic_file("paper-topics", TRAINED, "test", 140), self.output / "published"
         systems = {"plain": ["--strength", 0], "code": ["--candidates", 0], "published": []}
         files = [

@@ -69,7 +69,8 @@ class Experiments:
 
     def sentiment(self) -> None:
         editor = self.editor("sentiment")
-        files = self.run("sentiment", {"plain": ["--strength", 0], "editor": []}, *editor, *self.negative())
+        systems = {"plain": ["--strength", 0], "editor": [], "best-of-2": ["--rounds", 0], "one-draft": ["--drafts", 1]}
+        files = self.run("sentiment", systems, *editor, *self.negative())
         evaluate(self.output / "sentiment", files, f"held_out_judge,training_scorer,{QUALITY}")
 
     def published(self) -> None:

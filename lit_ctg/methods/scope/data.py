@@ -99,10 +99,12 @@ class Stream:
 
     def window(self, start: int, length: int) -> list[int]:
         at = int(self.starts.searchsorted(start, side="right")) - 1
-        ids = (self.tokens[self.rows[at]][1:-1] + self.gap)[start - self.starts[at] :]
+        skip = start - self.starts[at]
+        ids: list[int] = []
         while len(ids) < length:
-            at += 1
-            ids += self.tokens[self.rows[at % len(self.rows)]][1:-1] + self.gap
+            text = self.tokens.numbers(self.rows[at % len(self.rows)])[1:-1]
+            ids += text[skip : skip + length].tolist() + self.gap[max(0, skip - len(text)) :]
+            at, skip = at + 1, 0
         return ids[:length]
 
 
@@ -153,6 +155,7 @@ class ScopeData(TargetTexts):
         self,
         pairs: int = 2048,
         prefix_tokens: tuple[int, int] = (16, 32),
+        unprompted: float = 0.5,
         shard_size: int = 256,
         stored: list[str] | None = None,
         **data: Any,
@@ -162,12 +165,16 @@ class ScopeData(TargetTexts):
         Args:
             pairs: How many prefixes of target text a `sample` stage has the backbone continue.
             prefix_tokens: Their length: from, to.
+            unprompted: Where every text is a target, the share of pairs with no prefix. They show what to move from.
             shard_size: Pairs in each file. An interruption loses at most one file.
             stored: The folders of the `sample` stages to train on.
         """
         super().__init__(**data)
         if pairs < 1 or shard_size < 1 or not 1 <= prefix_tokens[0] <= prefix_tokens[1]:
             raise UserError("data.pairs and data.shard_size must be 1 or more, and data.prefix_tokens must ascend.")
+        if not 0 <= unprompted <= 1:
+            raise UserError("data.unprompted must lie in 0 to 1.")
+        self.unprompted = unprompted
         self.pair_count, self.prefix_tokens, self.shard_size, self.stored = (
             pairs,
             prefix_tokens,
@@ -193,7 +200,8 @@ class ScopeData(TargetTexts):
         texts = self.reads_with.tokenizer.batch_decode(
             list(map(stream.window, starts, lengths)), skip_special_tokens=True
         )
-        return [text.strip("\ufffd").rstrip(" ") for text in texts]
+        empty = round(self.unprompted * count) if self.is_target.all() else 0
+        return [""] * empty + [text.strip("\ufffd").rstrip(" ") for text in texts[empty:]]
 
     @cached_property
     def pairs(self) -> list[tuple[Tensor, int]]:

@@ -139,7 +139,7 @@ def _edit_best(blocks: Sequence[Block], editor: Editor, vocabulary: Vocabulary, 
                 + strengths * (editor.lexicon[tokens] - editor.lexicon[present])
                 - settings.repetition * (repeats[:, 1:, 0] - repeats[:, :1, 0]).clamp(min=0)
             )
-            gain, choice = gains.max(dim=1)
+            gain, choice = gains.masked_fill_(fits < fit_now - settings.tolerance, -torch.inf).max(dim=1)
             for at, block in enumerate(batch):
                 best = int(gain.where(owners == at, -torch.inf).argmax())
                 if gain[best] > settings.margin:

@@ -154,7 +154,7 @@ class Editing(Controller):
             settings = batch[0].settings
             editing, merits = partial(self._edit, settings), partial(self._merits, settings)
             for row in write_blocks(batch, self.drafter(settings), self.reads_with, editing, merits, streaming):
-                if row.finish_reason and self.usage:
+                if row.finish_reason and not row.error and self.usage:
                     self.usage["kept_tokens"] += len(row.tokens)
                 yield row
 

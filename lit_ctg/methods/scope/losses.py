@@ -35,11 +35,3 @@ def dense_loss(logits: Tensor, scorer_logits: Tensor) -> Tensor:
     """Not in the paper: the summed KL from the scorer's masked distribution, over the whole vocabulary."""
     target = widened(scorer_logits).log_softmax(dim=1)
     return (target.exp() * (target - widened(logits).log_softmax(dim=1))).sum()
-
-
-def log_odds_of_words(wanted: Tensor, other: Tensor, prior: float = 5.0) -> Tensor:
-    """[V], from how many texts on each side hold each token. A rare token's odds shrink towards even."""
-    if not (wanted.any() and other.any()):
-        return torch.zeros_like(wanted)
-    middle = (wanted.sum() * other.sum()).sqrt()  # counts are brought to one scale, at which the prior is added
-    return ((wanted * middle / wanted.sum() + prior) / (other * middle / other.sum() + prior)).log()

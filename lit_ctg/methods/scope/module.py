@@ -1,9 +1,8 @@
 """The ScoPE LightningModule: the editor's training. Its generation is in `generating`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,20 +12,21 @@ from lit_ctg.generation.drafts import Request
 from lit_ctg.methods.scope.data import Pairs, ScopeData
 from lit_ctg.methods.scope.generating import Editing
 from lit_ctg.methods.scope.judging import EditJudge, Memo
-from lit_ctg.methods.scope.losses import dense_loss, log_odds_of_words, weighted_likelihood
+from lit_ctg.methods.scope.lexicon import classifier_odds, target_odds
+from lit_ctg.methods.scope.losses import dense_loss, weighted_likelihood
 from lit_ctg.methods.scope.networks import NEVER, edit_logits, keep_head
 from lit_ctg.methods.scope.scorer import ROBERTA_ADAM
 from lit_ctg.methods.scope.settings import ScopeSettings
 from lit_ctg.methods.scope.training import EditorTraining
 from lit_ctg.models.hardware import inference
 from lit_ctg.models.tuned import trainable
+from lit_ctg.scoring.classifier import Classifier
 from lit_ctg.scoring.masked import MaskedModel, logits_at
 from lit_ctg.scoring.rewards import Reward
 from lit_ctg.training.module import from_all_processes
 from lit_ctg.training.shards import Shard
 
 STRIDE, PHASES = 7, 2  # for `dense`, the scorer masks every seventh token at once, in two copies of each pair
-COUNTED_TEXTS, CLASSIFIED_TEXTS = 100_000, 3072  # the most that the lexicon is counted from
 
 
 class ScoPE(Editing):
@@ -70,6 +70,7 @@ class ScoPE(Editing):
         self.teacher = self.helper(MaskedModel, scorer or editor)
         if classifier:
             self.reward = Reward(classifier=classifier, label=str(classifier_label or label), reads="text")
+            self.pretrained("classifier", Classifier, classifier)  # it chooses among drafts
         self.model = trainable(self.reads_with).train()
         self.keep = keep_head(self.reads_with.config.hidden_size) if fitting.loss == "dense" else None
         self.register_buffer("is_started", torch.tensor(False))
@@ -95,6 +96,9 @@ class ScoPE(Editing):
             seed=self.seed,
         )
         counts = shard.random.integers(2, self.longest_block + 1, len(rows), endpoint=True).tolist()
+        counts = [
+            count if row.prompt.content else self.longest_block + 1 for row, count in zip(rows, counts, strict=True)
+        ]
         requests = [Request(row, "", count, at_least=count) for row, count in zip(rows, counts, strict=True)]
         requests.sort(key=lambda request: request.tokens)  # a batch's rows then end together
         size, reader, pairs, starts = self.generation.batch_size, self.reads_with, [], []
@@ -114,32 +118,17 @@ class ScoPE(Editing):
 
     def on_fit_start(self) -> None:
         """A trained editor that is being adapted keeps its weights and its lexicon."""
-        if not self.is_started:
-            self.model.load_state_dict(self.teacher.load().float().state_dict())
-            self.lexicon.copy_(self._count_lexicon(self.trainer.datamodule))  # type: ignore[attr-defined]
-            self.is_started.fill_(True)
+        if self.is_started:
+            return
+        self.model.load_state_dict(self.teacher.load().float().state_dict())
+        self.lexicon.copy_(self.count_lexicon(self.trainer.datamodule))  # type: ignore[attr-defined]
+        self.is_started.fill_(True)
 
-    def _count_lexicon(self, data: ScopeData) -> Tensor:
-        """Target texts against the corpus's others or, with none, against the backbone's own blocks."""
-        rows = np.random.default_rng(0).permutation(data.corpus.split("train"))[:COUNTED_TEXTS]
-        wanted, other = (
-            _holding((data.tokens[row] for row in rows[data.is_target[rows] == side]), len(self.lexicon))
-            for side in (True, False)
-        )
-        if not other.any():
-            wanted, other = (
-                _holding(texts, len(wanted))
-                for texts in zip(*((ids[1:start], ids[start:-1]) for ids, start in data.pairs), strict=True)
-            )
-        lexicon = log_odds_of_words(wanted, other)
+    def count_lexicon(self, data: ScopeData) -> Tensor:
+        lexicon = target_odds(data)
         if self.reward and self.reward.label != self.label:  # the classifier stands for a second attribute
-            openings = [data.tokens[row][1:-1][:32] for row in rows[:CLASSIFIED_TEXTS]]
-            is_wanted = (self._classify(openings, "log_odds") > 0).tolist()
-            sides = (
-                [ids for ids, found in zip(openings, is_wanted, strict=True) if found == side] for side in (True, False)
-            )
-            lexicon += self.fitting.classifier_weight * log_odds_of_words(
-                *(_holding(side, len(wanted)) for side in sides), prior=2
+            lexicon += self.fitting.classifier_weight * classifier_odds(
+                data, lambda ids: self._classify(ids, "log_odds")
             )
         return lexicon
 
@@ -224,11 +213,3 @@ def _draw(logits: Tensor) -> Tensor:
     cumulative = logits.softmax(dim=1).cumsum(dim=1)
     draws = torch.rand_like(cumulative[:, :1]).clamp_(min=1e-30) * cumulative[:, -1:]
     return torch.searchsorted(cumulative, draws)[:, 0]
-
-
-def _holding(texts: Iterable[Any], size: int) -> Tensor:
-    """[V]: how many of the texts hold each token."""
-    counts = np.zeros(size)
-    for ids in texts:
-        counts[np.asarray(ids, dtype=int)] += 1
-    return torch.from_numpy(counts)

@@ -20,10 +20,12 @@ class ScopeSettings(ApiSettings, MixSettings):
     """Blocks that the backbone writes each time. Each is edited, and the one that scores highest is kept."""
     edits: Literal["best", "sample"] = "best"
     """`best` changes one word a round, where that raises the score. `sample` redraws every token, as the paper does."""
-    attraction: float = 3.0
+    attraction: float = 6.0
     """For `best`: the nats of plausibility that a nat of a word's log-odds for the target is worth, at strength 1."""
-    margin: float = Field(2.0, ge=0)
+    margin: float = Field(2.5, ge=0)
     """For `best`: what an edit must gain, in nats."""
+    tolerance: float = Field(3.0, ge=0)
+    """For `best`: how many nats less plausible than the present word a new one may be, whatever it gains."""
     repetition: float = Field(10.0, ge=0)
     """For `best`: the weight of the repetition score."""
     editor_context: int = Field(32, ge=0)
