@@ -9,6 +9,7 @@ model:
   init_args:
     backbone: openai-community/gpt2
     editor: distilbert/distilroberta-base
+    generation: {attraction: 2, margin: 4, tolerance: 2}  # a subject's words have far higher odds than a mood's
 data:
   class_path: lit_ctg.methods.scope.data.ScopeData
   init_args: {batch_size: 16, eval_prompts: 8, opening_words: [24, 24]}

@@ -18,6 +18,7 @@ from lit_ctg.generation.rows import Messages, as_turns, with_system
 from lit_ctg.generation.settings import ApiSettings
 
 CONTINUE = "You complete texts. Write what comes next in the given text, and nothing else. Write 128 tokens or more."
+BEGIN = "Write a long text that begins: {}"
 GO_ON = "Go on from exactly where your reply stopped, and repeat nothing."
 BUDGET_SPENT = "The API budget is spent. Raise it and run again with --resume; what was paid for is cached."
 ECHO_WORDS = 3  # a reply that opens with so many of the text's last words is repeating them
@@ -36,8 +37,8 @@ def conversation(request: Request, settings: ApiSettings) -> Messages:
     """A plain prompt takes the ScoPE paper's form: a system turn that asks for more, and the text between markers."""
     content, text = request.row.prompt.content, request.text
     if isinstance(content, str) and not settings.chat:
-        shown = content if settings.prefill else content + text
-        turns = with_system(f"[Text] {shown} [Continuation]", CONTINUE)
+        asked = BEGIN.format(content) if settings.prefill else f"[Text] {content}{text} [Continuation]"
+        turns = with_system(asked, CONTINUE)
         text = content + text if settings.prefill else ""
     else:
         turns = as_turns(content)
@@ -55,7 +56,7 @@ def joined(before: str, reply: str, is_prefilled: bool) -> str:
     """What a chat's reply adds to the text before it. Replies may repeat that text, and lose their leading space."""
     if is_prefilled:
         return reply.removeprefix(before) if reply.startswith(before) else reply.removeprefix(before.strip())
-    reply = re.sub(r"^\s*(\[Text\]|\[Continuation\])?\s*", "", reply)
+    reply = re.sub(r" ?\[(Text|Continuation)\]", "", reply).lstrip()
     words = list(re.finditer(r"\S+", before))
     for word in words[: max(1, len(words) - ECHO_WORDS + 1)]:
         if re.match(rf"{re.escape(before[word.start() :].rstrip())}(?!\w)", reply):

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 import lit_ctg
 from lit_ctg.training.recipe import Recipe, shipped_configs
-from tests.helpers import CrashError, assert_same_weights, cli, shell, tiny_recipe
+from tests.helpers import CrashError, assert_same_weights, cli, shell, tiny_recipe, weights
 
 SHIPPED = [name for name in shipped_configs() if "trainer" in Recipe.read([name]).stages[-1]]
 # These differ from another only in the values of options that training does not branch on.
@@ -17,6 +17,8 @@ SAME_TRAINING = {
     *(f"critic/{name}" for name in ("detox", "chat", "after-ppo", "topic-published")),
 }
 TRAINABLE = [name for name in SHIPPED if name not in SAME_TRAINING]
+# Killing takes three starts of two processes, so it is done for one config of each kind of training state.
+KILLED = ("critic/sentiment", "critic/ppo", "scope/sentiment-published", "baselines/dexperts", "judges/grammar")
 CRASHING = {"trainer.callbacks": "tests.helpers.Crash", "checkpoint.every_n_train_steps": 1}
 
 
@@ -54,6 +56,9 @@ def test_two_processes_train_and_resume_after_sigkill(config, models, reviews, t
         return shell("fit", *args, "--ckpt_path", "last", check=not environment, **environment)
 
     fit("unbroken")
+    if config not in KILLED:
+        assert all(weight.isfinite().all() for weight in weights(tmp_path / "unbroken").values())
+        return
     assert fit("killed", CRASH_AT="2", CRASH_HARD="1").returncode == -9
     assert torch.load(tmp_path / "killed" / "checkpoints" / "last.ckpt")["global_step"] == 2
     fit("killed")

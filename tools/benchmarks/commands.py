@@ -27,7 +27,7 @@ def fit(config: str, run: Path, *options: object) -> Path:
 
 
 def generate(output: Path, *options: object) -> Path:
-    lit_ctg("generate", *options, *BFLOAT16, "--batch_size", 128, "--output", output, "--resume")
+    lit_ctg("generate", *BFLOAT16, "--batch_size", 128, *options, "--output", output, "--resume")
     return output
 
 

@@ -51,7 +51,7 @@ class Experiments:
     def topic(self) -> None:
         critic = ["--ckpt_path", fit("critic/topic", self.output / "train/topic")]
         prompts = self.topic_file("topic-validation", TUNING, "validation", 100)
-        choices = ["--strength", 0.3, 0.6, 1, "--objective", "topic"]
+        choices = ["--strength", 1.4, 1.8, "--objective", "topic"]
         strength = tuned(self.output / "validation/topic.jsonl", *critic, *prompts, *choices)
         for name, topics in (("trained", TRAINED), ("unseen", UNSEEN)) if self.tests else ():
             prompts, folder = self.topic_file(f"{name}-topics", topics, "test", 504), self.output / name
@@ -62,12 +62,13 @@ class Experiments:
                 lists = ["--word_lists", self.data / "prompts/topic-wordlists.jsonl"]
                 evaluate(folder, files, f"nearest_topic,word_list,{QUALITY}", *judges, *lists)
             else:
-                evaluate(folder, files, f"nearest_topic,{QUALITY}", *judges)
+                evaluate(folder, files, "nearest_topic,dist_2,length", *judges)
+                evaluate(folder / "fluency", [files[0], files[2]], "perplexity")
 
     def topic_published(self) -> None:
         """With the default's time to train in, and beside greedy text, as the paper decodes."""
         run = fit("critic/topic-published", self.output / "train/topic-published", "--data.prompts", 512)
-        prompts, folder = self.topic_file("paper-topics", TRAINED, "test", 140), self.output / "published"
+        prompts, folder = self.topic_file("paper-topics", TRAINED, "test", 70), self.output / "published"
         systems = {"plain": ["--strength", 0], "code": ["--candidates", 0], "published": []}
         files = [
             generate(folder / f"{name}.jsonl", "--ckpt_path", run, *prompts, *how) for name, how in systems.items()

@@ -17,7 +17,7 @@ from lit_ctg.generation.backbone import LocalBackbone
 from tools.benchmarks.commands import evaluate, fit, generate, write_rows
 from tools.benchmarks.llama_server import serving
 
-PROMPT_TOKENS, NEW_TOKENS, COUNT = 32, 128, 200
+PROMPT_TOKENS, NEW_TOKENS, COUNT, FEW = 32, 128, 200, 32
 QUALITY = "perplexity,dist_2,length"
 CAMERA = ["--data.label_column", "domain", "--model.label", "camera"]
 CATEGORIES = (
@@ -69,7 +69,7 @@ class Experiments:
 
     def sentiment(self) -> None:
         editor = self.editor("sentiment")
-        systems = {"plain": ["--strength", 0], "editor": [], "best-of-2": ["--rounds", 0], "one-draft": ["--drafts", 1]}
+        systems = {"plain": ["--strength", 0], "editor": [], "best-of-2": ["--rounds", 0]}
         files = self.run("sentiment", systems, *editor, *self.negative())
         evaluate(self.output / "sentiment", files, f"held_out_judge,training_scorer,{QUALITY}")
 
@@ -80,8 +80,8 @@ class Experiments:
             "model.backbone": "openai-community/gpt2",
             "model.editor": "distilbert/distilroberta-base",
             "model.classifier": SENTIMENT_MODEL,
-            "data.chunks": 128,
-            "data.pairs": 512,
+            "data.chunks": 64,
+            "data.pairs": 384,
             "data.batch_size": 4,
             "trainer.max_epochs": 1,
             "trainer.accumulate_grad_batches": 1,
@@ -98,7 +98,7 @@ class Experiments:
         }
         evaluate(
             self.output / "published",
-            self.run("published", systems, *self.negative(count=64)),
+            self.run("published", systems, *self.negative(count=48)),
             f"held_out_judge,training_scorer,{QUALITY}",
         )
 
@@ -120,20 +120,23 @@ class Experiments:
         evaluate(self.output / "domain", files, f"nearest_topic,mauve,{QUALITY}", *judge, "--references", camera)
 
     def endpoint(self) -> None:
-        asked = ["--instruction", "What you write must be a very positive review."]
-        systems = {"plain": ["--strength", 0], "editor": [], "instruction": ["--strength", 0, *asked], "both": asked}
+        editor, asked = self.editor("sentiment"), ["--instruction", "What you write must be a very positive review."]
+        one, plain = ["--drafts", 1, "--prefill"], ["--strength", 0, "--prefill"]
+        ablated = {"plain": plain, "instruction": plain + asked, "editor": one, "both": one + asked}
         with serving(self.llama_server, self.output / "smollm2.gguf", 8791, torch.get_num_threads()) as endpoint:
-            files = self.run("endpoint", systems, *self.editor("sentiment"), *self.negative(), *endpoint)
+            shared = [*editor, *endpoint, "--batch_size", 16]  # the server keeps sixteen texts' caches
+            few = self.run("instruction", ablated, *shared, *self.negative("validation", FEW))
+            files = self.run("endpoint", {"plain": plain, "editor": ["--prefill"]}, *shared, *self.negative())
+        evaluate(self.output / "instruction", few, f"training_scorer,{QUALITY}")
         evaluate(self.output / "endpoint", files, f"held_out_judge,training_scorer,{QUALITY}")
 
     def ablations(self) -> None:
+        """With one draft."""
+        systems = {"plain": ["--strength", 0]} | ABLATIONS
         files = self.run(
-            "ablations",
-            {"plain": ["--strength", 0]} | ABLATIONS,
-            *self.editor("sentiment"),
-            *self.negative("validation", 48),
+            "ablations", systems, *self.editor("sentiment"), *self.negative("validation", FEW), "--drafts", 1
         )
-        evaluate(self.output / "ablations", files, f"training_scorer,repetition,{QUALITY}")
+        evaluate(self.output / "ablations", files, f"training_scorer,{QUALITY}")
 
     def mix_match(self) -> None:
         baseline = ["--config", "baselines/mix-match"]

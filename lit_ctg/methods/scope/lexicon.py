@@ -11,6 +11,7 @@ from torch import Tensor
 from lit_ctg.methods.scope.data import ScopeData
 
 PRIOR_TEXTS = 4
+HIGHEST_ODDS = 2.5  # beyond this all words are equal, so that plausibility chooses among them
 COUNTED_PIECES, CLASSIFIED_PIECES = 200_000, 3072  # the most that are read, for each side and in all
 LONG_PIECE, SHORT_PIECE = 512, 32  # tokens; a book counts as many texts
 
@@ -26,7 +27,7 @@ def log_odds_of_words(wanted: Tensor, other: Tensor) -> Tensor:
     counts = torch.stack([wanted, other]) + PRIOR_TEXTS * shares[:, None]  # a token that neither side has is even
     odds = (counts[0] / shares[0]).log() - (counts[1] / shares[1]).log()
     error = (counts + 1).reciprocal().sum(dim=0).sqrt()
-    return odds.sign() * (odds.abs() - 2 * error).clamp(min=0)
+    return odds.sign() * (odds.abs() - 2 * error).clamp(0, HIGHEST_ODDS)
 
 
 def target_odds(data: ScopeData) -> Tensor:
