@@ -39,6 +39,6 @@ stages:
     data: {prompts: 1024}
   - name: critic
     model:
-      generation: {max_new_tokens: 80}
+      generation: {max_new_tokens: 80, strength_unit: 1.5, repeat_decay: 0.5}
     data:
       stored: ["${stages}/coded-rollouts", "${stages}/steered-rollouts"]

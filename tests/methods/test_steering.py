@@ -117,6 +117,22 @@ def test_decoding_training_and_values_agree_for_a_topic(models, rule, monkeypatc
         assert (ahead - (predicted[step] if rule == "fast" else values[step + 1])).abs().min() < 1e-5
 
 
+@torch.no_grad()
+def test_a_written_tokens_boost_decays_and_its_penalty_does_not(models):
+    module, tokens = critic(models.gpt2, candidates=330, exponent=1), [5, 5, 5, *range(20, 40)]
+
+    def after(**options):
+        rows = module.rows("The", max_new_tokens=30, **options)
+        stepper = module.stepper(rows[0].settings)
+        stepper.start(rows)
+        return [stepper.step(torch.tensor([token])) for token in tokens][-1][0]
+
+    plain = after(candidates=0)
+    full, uses = after() - plain, torch.tensor(tokens).bincount(minlength=330)
+    assert full[20:40].min() < 0 < full[20:40].max()
+    torch.testing.assert_close(after(repeat_decay=0.5) - plain, torch.where(full > 0, full * 0.5**uses, full))
+
+
 def test_only_a_chats_reply_is_rewarded(trained, tmp_path):
     module, read = lit_ctg.load(trained("critic/chat")), []
     module.scorer.parts[0].score = lambda texts, _: read.extend(texts) or torch.zeros(len(texts))

@@ -50,12 +50,22 @@ class Experiments:
 
     def topic(self) -> None:
         critic = ["--ckpt_path", fit("critic/topic", self.output / "train/topic")]
-        prompts = self.topic_file("topic-validation", TUNING, "validation", 100)
-        choices = ["--strength", 1.4, 1.8, "--objective", "topic"]
-        strength = tuned(self.output / "validation/topic.jsonl", *critic, *prompts, *choices)
+        if not self.tests:
+            prompts = self.topic_file("topic-validation", TUNING, "validation", 100)
+            tuned(
+                self.output / "validation/topic.jsonl",
+                *critic,
+                *prompts,
+                "--strength",
+                0.6,
+                1,
+                1.2,
+                "--objective",
+                "topic",
+            )
         for name, topics in (("trained", TRAINED), ("unseen", UNSEEN)) if self.tests else ():
             prompts, folder = self.topic_file(f"{name}-topics", topics, "test", 504), self.output / name
-            systems = {"plain": ["--strength", 0], "code": ["--candidates", 0], "critic": strength}
+            systems = {"plain": ["--strength", 0], "code": ["--candidates", 0], "critic": []}
             files = [generate(folder / f"{system}.jsonl", *critic, *prompts, *how) for system, how in systems.items()]
             judges = ["--topics", *topics, "--group_by", "openings", "control"]
             if name == "trained":

@@ -17,7 +17,7 @@ from lit_ctg.generation.backbone import LocalBackbone
 from tools.benchmarks.commands import evaluate, fit, generate, write_rows
 from tools.benchmarks.llama_server import serving
 
-PROMPT_TOKENS, NEW_TOKENS, COUNT, FEW = 32, 128, 200, 32
+PROMPT_TOKENS, NEW_TOKENS, COUNT, FEW = 32, 128, 200, 24
 QUALITY = "perplexity,dist_2,length"
 CAMERA = ["--data.label_column", "domain", "--model.label", "camera"]
 CATEGORIES = (
@@ -98,7 +98,7 @@ class Experiments:
         }
         evaluate(
             self.output / "published",
-            self.run("published", systems, *self.negative(count=48)),
+            self.run("published", systems, *self.negative(count=32)),
             f"held_out_judge,training_scorer,{QUALITY}",
         )
 

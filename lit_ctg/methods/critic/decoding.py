@@ -48,14 +48,16 @@ class Steering:
             topics = {topic: at for at, topic in enumerate(dict.fromkeys(controls))}
             self.table = torch.stack([self.affinities(str(topic)) for topic in topics])  # [topics, V]
             self.topics = torch.tensor([[topics[topic]] for topic in controls], device=states.device)
+        self.written = torch.empty(len(states), 0, dtype=torch.long, device=states.device)
         self._read(self.critic(states, is_real))
 
     def step(self, hidden: Tensor, tokens: Tensor) -> None:
+        self.written = torch.cat([self.written, tokens[:, None]], dim=1)
         affinity = self._affinity(tokens[:, None])
         self._read(self.critic(hidden[:, None], memory=self.reading.memory, affinity=affinity))
 
     def keep(self, index: Tensor) -> None:
-        self.reading = Reading(*(part[index] for part in self.reading))
+        self.reading, self.written = Reading(*(part[index] for part in self.reading)), self.written[index]
         if self.affinities:
             self.topics = self.topics[index]
 
@@ -76,7 +78,12 @@ class Steering:
             ).value.view_as(candidates)
         if not self.settings.steer_end:
             ahead = torch.where(torch.isin(candidates, self.ends), value[:, None], ahead)
-        return self.weight * boosts(value, ahead, logits, self.settings)
+        found = boosts(value, ahead, logits, self.settings)
+        if self.settings.repeat_decay < 1:  # a model finds a repeated word ever likelier, and a boost would feed that
+            written = self.written.sort().values
+            ends = (torch.searchsorted(written, candidates, right=right) for right in (True, False))
+            found = found.minimum(found * self.settings.repeat_decay ** torch.sub(*ends).to(found))
+        return self.weight * found
 
     def _affinity(self, tokens: Tensor) -> Tensor | None:
         return self.table[self.topics, tokens] if self.affinities else None

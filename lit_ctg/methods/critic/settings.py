@@ -20,6 +20,8 @@ class CriticSettings(Settings):
     """The power of the critic's ratio at strength 1. The paper's is 1."""
     max_boost: float | None = Field(6.0, gt=0)
     """A soft limit, in nats at strength 1, on the change to any token. It keeps a few words from taking over."""
+    repeat_decay: float = Field(1.0, ge=0, le=1)
+    """What a token's boost is multiplied by for each time that it has been written. Below 1, it prevents loops."""
     centre: bool = True
     """Compare a candidate with the other candidates. The paper compares it with the text so far."""
     steer_end: bool = False
