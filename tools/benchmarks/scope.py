@@ -69,7 +69,7 @@ class Experiments:
 
     def sentiment(self) -> None:
         editor = self.editor("sentiment")
-        systems = {"plain": ["--strength", 0], "editor": [], "best-of-2": ["--rounds", 0]}
+        systems = {"plain": ["--strength", 0], "editor": [], "best-of-2": ["--rounds", 0], "one-draft": ["--drafts", 1]}
         files = self.run("sentiment", systems, *editor, *self.negative())
         evaluate(self.output / "sentiment", files, f"held_out_judge,training_scorer,{QUALITY}")
 
@@ -126,7 +126,7 @@ class Experiments:
         with serving(self.llama_server, self.output / "smollm2.gguf", 8791, torch.get_num_threads()) as endpoint:
             shared = [*editor, *endpoint, "--batch_size", 16]  # the server keeps sixteen texts' caches
             few = self.run("instruction", ablated, *shared, *self.negative("validation", FEW))
-            files = self.run("endpoint", {"plain": plain, "editor": ["--prefill"]}, *shared, *self.negative())
+            files = self.run("endpoint", {"plain": plain, "editor": ["--prefill"]}, *shared, *self.negative(count=100))
         evaluate(self.output / "instruction", few, f"training_scorer,{QUALITY}")
         evaluate(self.output / "endpoint", files, f"held_out_judge,training_scorer,{QUALITY}")
 
