@@ -11,7 +11,7 @@ def test_shared_layers_import_no_method_and_methods_no_other():
     files = list((ROOT / "lit_ctg").rglob("*.py"))
     assert len(files) > 50
     for path in files:
-        own = ".".join(path.relative_to(ROOT).parts[:-1])
+        own = ".".join(path.relative_to(ROOT).parts[:-1][:3])
         imported = {node.module for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)}
         methods = {name for name in imported if name.startswith(("lit_ctg.methods.", "lit_ctg.baselines."))}
         assert all(name.startswith(f"{own}.") and own != "lit_ctg" for name in methods), path

@@ -1,6 +1,7 @@
 """Show the words that a critic favours and avoids or, given --text, that text's value token by token."""
 
 import json
+from typing import Any
 
 import lit_ctg
 from lit_ctg.cli.options import Parser, import_plugins
@@ -26,12 +27,11 @@ def main(command: str, argv: list[str]) -> None:
         raise UserError("--top must be 1 or more.")
 
     from lit_ctg.evaluation.tables import as_text
-    from lit_ctg.methods.critic.module import CriticControl
     from lit_ctg.models.pretrained import hide_loading_bars
 
     hide_loading_bars()
-    critic = lit_ctg.load(args.ckpt_path, device=args.device, dtype=args.dtype)
-    if not isinstance(critic, CriticControl):
+    critic: Any = lit_ctg.load(args.ckpt_path, device=args.device, dtype=args.dtype)
+    if not (hasattr(critic, "words") and hasattr(critic, "values")):
         raise UserError(f"{args.ckpt_path} holds a {type(critic).__name__}, and only a critic can be explained.")
     if args.text is not None:
         found = {"tokens": critic.values(args.text, args.prompt, args.control)}

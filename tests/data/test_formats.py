@@ -197,7 +197,7 @@ def test_a_broken_row_is_named_or_on_request_counted(name, content, message, tmp
         ("a.json", '[{"text": "a"}, {"text": ', "item 2: not valid JSON"),
         ("a.json", '{\n "data": []\n}', "array of rows"),
         ("a.review", "<review>\n<asin>\nB0\n</asin>\n</review>", "Convert it to JSON Lines or CSV"),
-        ("a.txt.gz", gzip.compress(b"some text\n" * 99)[:-9], "whole"),
+        ("a.txt.gz", gzip.compress(b"some text\n" * 99, mtime=0)[:-9], "whole"),
         ("a.txt", b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "not a text file"),
         ("a.parquet", "text", "whole"),
         ("a.xlsx", "text", "Save it again"),

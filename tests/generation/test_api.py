@@ -93,6 +93,7 @@ def fake(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         state.options = {"api_url": f"http://127.0.0.1:{server.server_port}/v1", "api_model": "m", "api_retries": 0}
+        state.options |= {"drafts": 1}
         state.flags = [f"--{name}={value}" for name, value in state.options.items()]
         yield state
         server.shutdown()

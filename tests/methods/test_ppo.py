@@ -104,7 +104,7 @@ def test_training_raises_the_reward_and_logs_its_cost(models, reviews, tmp_path,
     assert price[1] < price[0]
     assert price[-1] > price[-2]
     assert 0 < float(logged[-1]["train/dist_2"]) <= 1
-    assert len(rows_of(next(tmp_path.glob("logs/train/version_0/samples/*.jsonl")))) == 5
+    assert len(rows_of(next(tmp_path.glob("logs/train/version_0/samples/*.jsonl")))) == 3  # the validation split
     assert not any("wte" in name or "lm_head" in name or "base_layer" in name for name in weights(tmp_path))
 
 

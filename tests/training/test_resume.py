@@ -22,7 +22,7 @@ KILLED = ("critic/sentiment", "critic/ppo", "scope/sentiment-published", "baseli
 CRASHING = {"trainer.callbacks": "tests.helpers.Crash", "checkpoint.every_n_train_steps": 1}
 
 
-@pytest.mark.parametrize("config", sorted(SAME_TRAINING))
+@pytest.mark.parametrize("config", sorted(SAME_TRAINING - {"scope/adapt"}))  # which needs an endpoint: see test_api
 def test_a_variant_trains_and_generates(config, trained):
     controller = lit_ctg.load(trained(config))
     assert controller.generate("The", "space" if controller.takes_control else None)[0].finish_reason in (

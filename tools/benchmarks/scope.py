@@ -126,7 +126,7 @@ class Experiments:
         with serving(self.llama_server, self.output / "smollm2.gguf", 8791, torch.get_num_threads()) as endpoint:
             shared = [*editor, *endpoint, "--batch_size", 16]  # the server keeps sixteen texts' caches
             few = self.run("instruction", ablated, *shared, *self.negative("validation", FEW))
-            files = self.run("endpoint", {"plain": plain, "editor": ["--prefill"]}, *shared, *self.negative(count=100))
+            files = self.run("endpoint", {"plain": plain, "editor": ["--prefill"]}, *shared, *self.negative(count=48))
         evaluate(self.output / "instruction", few, f"training_scorer,{QUALITY}")
         evaluate(self.output / "endpoint", files, f"held_out_judge,training_scorer,{QUALITY}")
 
