@@ -21,7 +21,7 @@ from lit_ctg.methods.critic.ppo.options import PPOTraining
 from lit_ctg.training.stage import quieten
 from tools.benchmarks.timing import machine
 
-ROLLOUTS, UPDATES, TOKENS = 64, 2, 25
+ROLLOUTS, UPDATES, TOKENS = 32, 1, 25
 
 
 class TakeTurns(Callback):
