@@ -28,6 +28,7 @@ def models(tmp_path_factory):
 def reviews(tmp_path_factory):
     path = tmp_path_factory.mktemp("data") / "reviews.jsonl"
     path.write_text("".join(json.dumps(row) + "\n" for row in tiny.reviews(60)))
+    path.with_name("pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in tiny.pairs(40)))
     return path
 
 

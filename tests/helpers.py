@@ -1,4 +1,5 @@
 import contextlib
+import csv
 import io
 import json
 import os
@@ -14,6 +15,7 @@ from lightning.pytorch import Callback
 from lit_ctg.cli.main import main
 
 ROOT = Path(__file__).parents[1]
+PAIRED = ("gspt_cvae/", "lingconv/", "baselines/fine-tuned", "baselines/pseudo-attention")
 EVERY_METRIC = [
     *("training_scorer", "held_out_judge", "topic", "nearest_topic", "word_list", "toxicity", "held_out_toxicity"),
     *("perplexity", "word_perplexity", "grammar", "repetition", "length"),
@@ -79,6 +81,17 @@ def tiny_recipe(config, models, data, run, **changes):
     if config == "critic/examples":
         options |= {"model.encoder": models.encoder, "data.max_tokens": 12}
         del options["model.reward.classifier"]
+    if config.startswith(PAIRED):
+        options |= {"data.path": Path(data).with_name("pairs.jsonl"), "data.max_tokens": 64, "data.eval_prompts": 2}
+        if config.startswith("lingconv/") or config.endswith("t5"):
+            options |= {"model.backbone": models.t5}
+        if config.startswith("lingconv/"):
+            options |= {"data.examples": 24, "model.generation.candidates": 2}
+        if config.startswith("gspt_cvae/"):
+            options |= {"model.network.size": 6, "model.network.width": 12, "model.fitting.frozen_steps": 1}
+        if config == "gspt_cvae/arxiv-published":
+            options |= {"model.fitting.cycle_steps": 4, "trainer.log_every_n_steps": 1}
+        return flags(options | changes)
     if config.startswith(("baselines/", "judges/")):
         options |= {"data.max_tokens": 12}
     if config == "baselines/pplm":
@@ -155,6 +168,12 @@ def rows_of(path):
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def logged(run, key):
+    """The values in a run's CSV logs."""
+    rows = (row for path in sorted(Path(run).glob("logs/*/*/metrics.csv")) for row in csv.DictReader(path.open()))
+    return [float(row[key]) for row in rows if row.get(key)]
 
 
 def weights(run):

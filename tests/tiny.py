@@ -35,6 +35,14 @@ def reviews(count):
     return rows
 
 
+def pairs(count):
+    """They serve as prompts with texts, and as paraphrases."""
+    rows = reviews(count)
+    return [
+        {"source": row["text"].partition(" and")[0] + ".", "target": row["text"], "label": row["label"]} for row in rows
+    ]
+
+
 def byte_level(vocabulary=330):
     """GPT-2's kind."""
     tokenizer = Tokenizer(models.BPE())

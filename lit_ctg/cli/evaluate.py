@@ -22,6 +22,12 @@ def systems_parser(command: str, description: str | None) -> Parser:
     return parser
 
 
+def check_report_folder(folder: Path) -> None:
+    in_the_way = [name for name in REPORT_FILES if (folder / name).exists()]
+    if folder.is_file() or (in_the_way and not (folder / "details.json").exists()):
+        raise UserError(f"{folder} holds something other than a report. Choose another --output folder.")
+
+
 def main(command: str, argv: list[str]) -> None:
     parser = systems_parser(command, f"{__doc__} The default metrics are {', '.join(HEADLINE)}.")
     parser.add_argument(
@@ -43,9 +49,7 @@ def main(command: str, argv: list[str]) -> None:
     args = parser.parse(argv)
     options = Evaluation.checked(**{"metrics": HEADLINE} | typed(args, Evaluation.model_fields))
     reading = Reading.checked(**typed(args, Reading.model_fields))
-    in_the_way = [name for name in REPORT_FILES if (args.output / name).exists()]
-    if args.output.is_file() or (in_the_way and not (args.output / "details.json").exists()):
-        raise UserError(f"{args.output} holds something other than a report. Choose another --output folder.")
+    check_report_folder(args.output)
 
     from lit_ctg.evaluation import tables
     from lit_ctg.evaluation.comparison import compare, metrics_for

@@ -127,8 +127,8 @@ def main(command: str, argv: list[str]) -> None:
 
 
 def _show(controller: Controller, rows: list[Row]) -> None:
-    if len(rows) == 1 and not getattr(rows[0].settings, "show_edits", False):
-        print(printable(rows[0].result().context), end="")
+    if len(rows) == 1 and controller.can_stream(rows[0].settings):
+        print(printable(rows[0].result().context), end=controller.separator)
         shown = 0
         for row in controller.write(rows, streaming=True):
             print(printable(row.text[shown:]), end="", flush=True)

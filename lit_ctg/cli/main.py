@@ -1,9 +1,11 @@
 """The entry point."""
 
+import ast
 import io
 import logging
 import sys
 from importlib import import_module
+from pathlib import Path
 
 from lit_ctg.errors import UserError, unknown
 
@@ -17,15 +19,25 @@ COMMANDS = {
     "explain": ("explain", "Show the words that a critic favours, or a text's value."),
     "export": ("export", "Save a tuned model as a stock Hugging Face folder."),
     "evaluate": ("evaluate", "Score saved generations, and write a report."),
+    "robustness": ("robustness", "Score a checkpoint on noisy, very short and out-of-domain prompts."),
     "tune": ("tune", "Pick the strongest setting within a perplexity budget."),
     "ratings": ("ratings", "Write a blinded sheet for people to rate."),
     "preview": ("preview", "Show how a file or folder is read."),
 }
 
 
+def commands() -> dict[str, tuple[str, str]]:
+    """Each command's module and summary. A method adds its own by a file in its folder `commands`."""
+    found = {name: (f"lit_ctg.cli.{module}", summary) for name, (module, summary) in COMMANDS.items()}
+    for path in sorted(Path(__file__).parents[1].glob("methods/*/commands/[!_]*.py")):
+        summary = str(ast.get_docstring(ast.parse(path.read_bytes()))).partition("\n")[0]
+        found[path.stem] = (f"lit_ctg.methods.{path.parents[1].name}.commands.{path.stem}", summary)
+    return found
+
+
 def usage() -> str:
-    commands = "\n".join(f"  {name:<10}{summary}" for name, (_, summary) in COMMANDS.items())
-    return f"usage: lit-ctg COMMAND [options]\n\n{commands}\n\nlit-ctg COMMAND --help lists a command's options."
+    listed = "\n".join(f"  {name:<12}{summary}" for name, (_, summary) in commands().items())
+    return f"usage: lit-ctg COMMAND [options]\n\n{listed}\n\nlit-ctg COMMAND --help lists a command's options."
 
 
 def main(args: list[str] | None = None) -> None:
@@ -39,9 +51,9 @@ def main(args: list[str] | None = None) -> None:
     log.handlers, log.propagate = [logging.StreamHandler()], False
     log.setLevel(logging.INFO)
     try:
-        if command not in COMMANDS:
-            raise unknown("command", command, COMMANDS)
-        import_module(f"lit_ctg.cli.{COMMANDS[command][0]}").main(command, rest)
+        if command not in (known := commands()):
+            raise unknown("command", command, known)
+        import_module(known[command][0]).main(command, rest)
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(2) from None

@@ -1,6 +1,7 @@
 """Loaders that shard themselves over processes and resume exactly."""
 
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -11,6 +12,11 @@ from numpy.typing import NDArray
 Batch = TypeVar("Batch")
 Rows = NDArray[np.intp]
 GROUP_BATCHES = 50  # lengths are sorted within so many batches: little padding, yet new batches in each epoch
+
+
+def run_seed() -> int:
+    """What `seed_everything` was given."""
+    return int(os.environ.get("PL_GLOBAL_SEED", "0"))
 
 
 def rank_and_world() -> tuple[int, int]:

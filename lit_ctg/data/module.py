@@ -1,6 +1,5 @@
 """The base of every DataModule."""
 
-import os
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 from lightning.pytorch import LightningDataModule
 
 from lit_ctg.data.corpus import Corpus
-from lit_ctg.data.loaders import EvaluationBatches
+from lit_ctg.data.loaders import EvaluationBatches, run_seed
 from lit_ctg.data.prompts import PROMPT_ROLES, read_prompts
 from lit_ctg.data.reader import Reader
 from lit_ctg.data.source import Reading
@@ -75,7 +74,7 @@ class CorpusData(LightningDataModule):
 
     @property
     def seed(self) -> int:
-        return int(os.environ.get("PL_GLOBAL_SEED", "0"))
+        return run_seed()
 
     def check(self, module: Any) -> str:
         """Refuse bad data before any long work. Returns what identifies it."""

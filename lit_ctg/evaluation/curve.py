@@ -6,6 +6,7 @@ from itertools import cycle
 
 from lit_ctg.errors import require
 from lit_ctg.evaluation.comparison import Comparison
+from lit_ctg.evaluation.figures import drawing
 
 
 def control_metric(comparison: Comparison) -> str | None:
@@ -18,10 +19,8 @@ def curve(comparison: Comparison) -> str | None:
     control = control_metric(comparison)
     if control is None or "perplexity" not in comparison.metrics:
         return None
-    matplotlib, ticker = require("matplotlib", "evaluate"), require("matplotlib.ticker", "evaluate")
-    # Names stay text: no $ starts mathematics.
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "", "text.parse_math": False, "font.size": 10}):
-        figure = require("matplotlib.figure", "evaluate").Figure(figsize=(9, 5), layout="constrained")
+    ticker = require("matplotlib.ticker", "evaluate")
+    with drawing() as figure:
         axes, lines = figure.subplots(), {}
         for file, marker in zip(dict.fromkeys(system.file for system in comparison.systems), cycle("os^DvPX*h")):
             points = [

@@ -17,7 +17,7 @@ from lit_ctg.generation.steppers import CausalStepper, Seq2SeqStepper
 from lit_ctg.models.frozen import centre_logits
 from lit_ctg.models.hardware import Placement, widened
 from lit_ctg.models.pretrained import Pretrained, by_length
-from lit_ctg.models.tuned import as_stock
+from lit_ctg.models.tuned import frozen_copy
 
 BATCH_TOKENS = 32_768  # long prompts go in smaller batches, which bounds the cache's memory
 Encode = Callable[[Prompt, Settings, float], list[int]]  # a prompt's ids at a strength
@@ -187,4 +187,4 @@ class Snapshot(LocalBackbone):
         self.revision, self.config, self.tokenizer, self.tuned = origin.revision, origin.config, origin.tokenizer, tuned
 
     def load(self, **options: Any) -> Any:
-        return as_stock(super().load(**options), self.tuned)
+        return frozen_copy(self.tuned, self.placement.dtype)

@@ -19,6 +19,13 @@ if TYPE_CHECKING:
     from lit_ctg.generation.backbone import LocalBackbone
 
 
+def distinct_prompts(rows: Sequence[Row]) -> tuple[list[tuple[int, ...]], list[int]]:
+    """The different prompts, and which of them each row has."""
+    prompts: dict[tuple[int, ...], int] = {}
+    owners = [prompts.setdefault(tuple(row.prompt_ids), len(prompts)) for row in rows]
+    return list(prompts), owners
+
+
 class CausalStepper:
     """Left-padded and cached. It can also keep the states of some `layers`, side by side as F features."""
 
@@ -32,9 +39,8 @@ class CausalStepper:
 
     def start(self, rows: Sequence[Row]) -> Tensor:
         # Samples and strengths of one prompt share its pass.
-        prompts: dict[tuple[int, ...], int] = {}
-        owners = [prompts.setdefault(tuple(row.prompt_ids), len(prompts)) for row in rows]
-        scores = self.read(list(prompts), room=max(row.settings.max_new_tokens for row in rows))
+        prompts, owners = distinct_prompts(rows)
+        scores = self.read(prompts, room=max(row.settings.max_new_tokens for row in rows))
         if len(prompts) == len(rows):
             return scores
         index = torch.tensor(owners, device=scores.device)
@@ -63,11 +69,13 @@ class CausalStepper:
         """[B, last, F] from a forward pass."""
         return torch.cat([output.hidden_states[layer][:, -last:] for layer in self.layers], dim=-1)
 
+    def inputs(self, ids: Tensor) -> dict[str, Tensor]:
+        return {"input_ids": ids, "position_ids": positions(self.is_real)[:, -ids.shape[1] :]}
+
     def _advance(self, ids: Tensor) -> Tensor:
         output = self.model(
-            input_ids=ids,
+            **self.inputs(ids),
             attention_mask=self.is_real,
-            position_ids=positions(self.is_real)[:, -ids.shape[1] :],
             cache=self.cache,
             use_cache=True,
             logits_to_keep=1,
@@ -88,15 +96,26 @@ class Seq2SeqStepper:
         self.cache: Any = None
 
     def start(self, rows: Sequence[Row]) -> Tensor:
-        ids, self.is_real = self.backbone.pad([row.prompt_ids for row in rows])
-        self.encoded = self.model.get_encoder()(input_ids=ids, attention_mask=self.is_real).last_hidden_state
-        return self.step(ids.new_full((len(rows),), self.model.generation_config.decoder_start_token_id))
+        self.encoded, self.is_real = self.encode(rows)
+        start = self.model.generation_config.decoder_start_token_id
+        return self.step(torch.full((len(rows),), start, device=self.encoded.device))
+
+    def encode(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
+        """States [B, P, D] and their mask. Samples of one prompt share its pass."""
+        prompts, owners = distinct_prompts(rows)
+        ids, is_real = self.backbone.pad(prompts)
+        return self.model.get_encoder()(input_ids=ids, attention_mask=is_real).last_hidden_state[owners], is_real[
+            owners
+        ]
+
+    def inputs(self, tokens: Tensor) -> dict[str, Tensor]:
+        return {"decoder_input_ids": tokens[:, None]}
 
     def step(self, tokens: Tensor) -> Tensor:
         output = self.model(
             encoder_outputs=BaseModelOutput(last_hidden_state=self.encoded),
             attention_mask=self.is_real,
-            decoder_input_ids=tokens[:, None],
+            **self.inputs(tokens),
             cache=self.cache,
             use_cache=True,
         )

@@ -106,6 +106,12 @@ class Pretrained:
     def unload(self) -> None:
         vars(self).pop("model", None)
 
+    def plain_ids(self, texts: Sequence[str]) -> list[list[int]]:
+        """With no special token, even where a text spells one."""
+        return self.tokenizer(list(texts), add_special_tokens=False, split_special_tokens=True, verbose=False)[
+            "input_ids"
+        ]
+
     def pad(self, sequences: Sequence[Sequence[int]], side: str = "right") -> tuple[Tensor, Tensor]:
         """Token ids [B, L], and a mask that is true at real tokens."""
         rows = [torch.tensor(sequence, dtype=torch.long) for sequence in sequences]

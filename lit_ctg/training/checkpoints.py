@@ -116,6 +116,17 @@ def load_weights(module: BaseModule, checkpoint: dict[str, Any]) -> None:
         raise UserError(f"The checkpoint's weights do not fit this module: {detail} Use its own config.") from None
 
 
+def start_from(module: BaseModule, checkpoint: dict[str, Any]) -> None:
+    """Take trained weights. Between a module and one of its `parts`, those are the weights that both have."""
+    trained = class_of(checkpoint)
+    if trained in module.parts or type(module) in trained.parts:
+        theirs = checkpoint["state_dict"]
+        checkpoint = checkpoint | {
+            "state_dict": {name: theirs.get(name, own) for name, own in module.state_dict().items()}
+        }
+    load_weights(module, checkpoint)
+
+
 def write(checkpoint: dict[str, Any], path: Path) -> None:
     with atomic(path) as draft, draft.open("wb") as file:
         torch.save(checkpoint, file)

@@ -34,6 +34,7 @@ class Controller(BaseModule):
     reward: Reward | None = None  # what it was trained against, for the `training_scorer` metric
     takes_control = False
     serves_any_backbone = False  # otherwise a checkpoint is tied to the revision that it was trained with
+    separator = ""  # shown between a prompt and its text
     reserved_tokens = 0  # of the context, for what the method adds to a prompt
 
     def __init__(self, backbone: str, generation: Settings, evaluation: Evaluation) -> None:
@@ -64,8 +65,14 @@ class Controller(BaseModule):
     def backbone_identity(self, settings: Any) -> dict[str, Any]:
         return {"backbone": self.backbone.name, "revision": self.backbone.revision}
 
+    def can_stream(self, settings: Any) -> bool:
+        """Whether the terminal can show a text as it is written, with nothing added by `display`."""
+        return True
+
     def display(self, row: Row) -> str:
         """A finished row, for the terminal."""
+        if self.separator:
+            return row.result().context + self.separator + row.text
         return " ".join(row.result().whole.split())
 
     def provenance(self, **options: Any) -> dict[str, Any]:
@@ -162,12 +169,13 @@ class Controller(BaseModule):
         elif batch:
             self.validation_loss.update(*self.held_out_loss(batch))
 
+    def held_out_scores(self) -> dict[str, Tensor]:
+        scores = {"loss": self.validation_loss.compute()} if self.trainer.state.fn == "fit" else {}
+        self.validation_loss.reset()
+        return scores
+
     def on_validation_epoch_end(self) -> None:
-        scores = {name: metric.compute() for name, metric in self.metrics.items()}
-        if self.trainer.state.fn == "fit":
-            scores["loss"] = self.validation_loss.compute()
-            self.validation_loss.reset()
-        self.log_scores(scores)
+        self.log_scores({name: metric.compute() for name, metric in self.metrics.items()} | self.held_out_scores())
 
     def predict_step(self, batch: Any, batch_idx: int = 0) -> list[Result] | None:
         if isinstance(batch, Shard):

@@ -1,5 +1,7 @@
 """Losses that several methods share."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
@@ -14,3 +16,15 @@ def token_nats(logits: Tensor, targets: Tensor, temperature: float = 1.0) -> Ten
     size = CPU_ROWS if logits.is_cpu else len(logits)
     parts = (widened(part) if temperature == 1 else widened(part) / temperature for part in logits.split(size))
     return torch.cat([cross_entropy(*pair, reduction="none") for pair in zip(parts, targets.split(size), strict=True)])
+
+
+def scored_logits(model: Any, is_scored: Tensor, **inputs: Any) -> tuple[Tensor, Tensor]:
+    """Logits [N, V] and last states [N, D] where `is_scored` [B, L] is true. The output layer sees nothing else."""
+    states: list[Tensor] = []
+
+    def select(_: Any, given: tuple[Tensor]) -> Tensor:
+        states.append(given[0][is_scored])
+        return states[0]
+
+    with model.get_output_embeddings().register_forward_pre_hook(select):
+        return model(**inputs).logits, states[0]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,10 +16,11 @@ from lightning.pytorch import LightningModule, Trainer
 from pydantic_core import to_jsonable_python
 from torch import Tensor, nn
 
+from lit_ctg.data.loaders import run_seed
 from lit_ctg.errors import UserError
 from lit_ctg.files import digest
 from lit_ctg.models.hardware import Placement
-from lit_ctg.models.pretrained import Pretrained
+from lit_ctg.models.pretrained import Pretrained, hide_loading_bars
 from lit_ctg.training.shards import Shard
 
 FORMAT = 1
@@ -58,6 +58,7 @@ class BaseModule(LightningModule):
     mode: ClassVar[Literal["min", "max"]] = "min"
     training_options: ClassVar[tuple[str, ...]] = ()  # arguments that do not change what `sample_step` returns
     exports: ClassVar[bool] = False  # whether it has a stock Hugging Face model to `export`
+    parts: ClassVar[tuple[type[BaseModule], ...]] = ()  # modules that train some of its weights, in earlier stages
     registry: ClassVar[dict[str, type[BaseModule]]] = {}
 
     def __init_subclass__(cls) -> None:
@@ -117,7 +118,7 @@ class BaseModule(LightningModule):
 
     @property
     def seed(self) -> int:
-        return int(os.environ.get("PL_GLOBAL_SEED", "0"))
+        return run_seed()
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         # Lightning does not checkpoint random state. Deriving it from the step makes resuming exact.
@@ -136,11 +137,21 @@ class BaseModule(LightningModule):
     def log_scores(self, scores: dict[str, Tensor]) -> None:
         """Scores that have been gathered from every process already."""
         prefix = "test" if self.trainer.testing else "val"
-        self.log_dict({f"{prefix}/{name}": score.float() for name, score in scores.items()}, sync_dist=True)
+        self.log_dict(
+            {f"{prefix}/{name}": score.float().to(self.device) for name, score in scores.items()}, sync_dist=True
+        )
 
     def on_before_backward(self, loss: Tensor) -> None:
         if not loss.isfinite():
             raise UserError(f"The loss is not finite at step {self.global_step}. Lower the learning rate.")
+
+    def planned_steps(self) -> int:
+        """Not `estimated_stepping_batches`, which starts the loader before a checkpoint has restored it."""
+        trainer: Any = self.trainer
+        batches, limit = len(trainer.datamodule.train_dataloader()), trainer.limit_train_batches
+        batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
+        total = (trainer.max_epochs or 0) * math.ceil(batches / trainer.accumulate_grad_batches)
+        return total if total > 0 else trainer.max_steps
 
     def adamw(
         self,
@@ -166,12 +177,7 @@ class BaseModule(LightningModule):
         if not decay:
             return optimizer
 
-        trainer: Any = self.trainer
-        # Not `estimated_stepping_batches`, which starts the loader before a checkpoint has restored it.
-        batches, limit = len(trainer.datamodule.train_dataloader()), trainer.limit_train_batches
-        batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
-        total = (trainer.max_epochs or 0) * math.ceil(batches / trainer.accumulate_grad_batches)
-        total = total if total > 0 else trainer.max_steps
+        total = self.planned_steps()
 
         def factor(step: int) -> float:
             return (
@@ -206,10 +212,46 @@ class BaseModule(LightningModule):
                 _check_same(self.needed[role], Pin(*pin))
 
     @classmethod
+    def open(cls, path: str | Path, device: str = "auto", dtype: str = "float32") -> Self:
+        """A checkpoint that must hold this kind of module."""
+        hide_loading_bars()
+        module = cls.load_from_checkpoint(path)
+        if not isinstance(module, cls):
+            raise UserError(f"{path} holds a {type(module).__name__}. Give the checkpoint of a {cls.__name__}.")
+        return module.place(device, dtype)
+
+    @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, map_location: Any = None, **options: Any) -> Any:  # type: ignore[override]
         from lit_ctg.training.checkpoints import load_module
 
         return load_module(checkpoint_path, **options).place(str(map_location or "cpu"))
+
+
+class LossModule(BaseModule):
+    """A stage that trains a part of a controller. It writes no text, so it skips a loader of prompts."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.measured: list[tuple[dict[str, float], int]] = []
+
+    def losses(self, batch: Any) -> dict[str, Tensor]:
+        """`loss`, and anything else to log, as means over the batch."""
+        raise NotImplementedError
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        losses = self.losses(batch)
+        self.log_dict({f"train/{name}": value for name, value in losses.items()}, prog_bar=True)
+        return losses["loss"]
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        if batch and dataloader_idx == 1:
+            self.measured.append(({name: float(value) for name, value in self.losses(batch).items()}, len(batch)))
+
+    def on_validation_epoch_end(self) -> None:
+        batches, self.measured = from_all_processes(self.trainer, self.measured), []
+        shares = torch.tensor([size for _, size in batches]) / sum(size for _, size in batches)
+        names = batches[0][0] if batches else ()
+        self.log_scores({name: torch.tensor([means[name] for means, _ in batches]) @ shares for name in names})
 
 
 def from_all_processes(trainer: Trainer, items: list[Value]) -> list[Value]:

@@ -12,7 +12,7 @@ from lit_ctg.errors import UserError, unknown
 from lit_ctg.files import configs_folder
 
 SECTIONS = ("model", "data", "trainer", "checkpoint", "seed_everything")
-STAGE_KEYS = ("name", "run", "init_from")
+STAGE_KEYS = ("name", "run", "init_from", "shares")
 Config = dict[str, Any]
 
 
@@ -36,6 +36,11 @@ class Recipe:
         if len(set(stage_names)) < len(stages) or not all(re.fullmatch(r"\w[\w-]*", name) for name in stage_names):
             raise UserError("Give each stage its own name, made of letters, digits, _ and -.")
         for stage in stages:
+            if shared := stage.pop("shares", None):  # options of the recipe's model, for a stage of another class
+                options = config.get("model", {}).get("init_args", {})
+                stage["model"] = merge(
+                    {"init_args": {name: options[name] for name in shared if name in options}}, stage["model"]
+                )
             stage.setdefault("data", {"class_path": "lit_ctg.data.module.CorpusData"})  # prompts, and no training
             if stage.setdefault("run", "fit") not in ("fit", "sample"):
                 raise unknown("kind of stage", str(stage["run"]), ("fit", "sample"))

@@ -14,6 +14,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lit_ctg.errors import UserError
+from lit_ctg.evaluation.tables import as_text
 from lit_ctg.files import write_json, write_text
 from lit_ctg.generation.outputs import write_results
 from lit_ctg.training import checkpoints
@@ -53,7 +54,7 @@ def fit(recipe: Recipe, ckpt_path: str | None = None, init_from: str | None = No
         fitting = [s for s in stages if not s.init_from and issubclass(s.module_class, trained)]
         if not fitting:
             raise UserError(f"{init_from} holds a {trained.__name__}, which this config does not train.")
-        for stage in fitting:
+        for stage in fitting + [stage for stage in stages if stage.module_class in trained.parts]:
             stage.init_from = init_from
     sources = [given, init_from, *(stage.checkpoints / "last.ckpt" for stage in stages if is_own)]
     found = [
@@ -125,8 +126,9 @@ def _run(step: Step, config: str, given: Path | None) -> None:
     stage = step.stage
     last = stage.checkpoints / "last.ckpt"
     resume = given or (last if step.action == "resume" and last.exists() else None)
-    if stage.init_from and not resume:
-        checkpoints.load_weights(stage.module, checkpoints.read(stage.resolve(stage.init_from)))
+    sources = [stage.resolve(stage.init_from), *(part.checkpoints / "last.ckpt" for part in stage.parts)]
+    for source in filter(None, [] if resume else sources):
+        checkpoints.start_from(stage.module, checkpoints.read(source))
     callbacks = _Opening(step, config), _Terminable()
     if stage.kind == "sample":
         trainer = stage.trainer(*callbacks, logger=False, limit_predict_batches=None, inference_mode=False)
@@ -176,7 +178,9 @@ def evaluate(command: str, recipe: Recipe, ckpt_path: str | None, output: str | 
     stage = final_stage(recipe, ckpt_path)
     trainer = stage.trainer(logger=False, enable_checkpointing=False, inference_mode=False)
     if command != "predict":
-        getattr(trainer, command)(stage.module, datamodule=stage.data)
+        getattr(trainer, command)(stage.module, datamodule=stage.data, verbose=False)  # its table cuts long names
+        if trainer.is_global_zero:
+            print(as_text([[name, f"{float(score):.6g}"] for name, score in trainer.callback_metrics.items()]))
         return
     path = Path(output) if output else stage.root / "predictions.jsonl"
     if not isinstance(stage.module, Controller):

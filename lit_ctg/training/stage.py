@@ -94,6 +94,7 @@ class Stage:
         self.folder = self.root / "stages" / self.name
         self.checkpoints = self.folder / "checkpoints"
         self.stages_folder = self.folder.parent
+        self.parts: list[Stage] = []  # the earlier stages that train parts of its module
 
     @property
     def uses_stages(self) -> list[str]:
@@ -125,7 +126,7 @@ class Stage:
             raise UserError(explain(cause) if isinstance(cause, ValidationError) else str(cause)) from None
 
     @property
-    def module_class(self) -> type:
+    def module_class(self) -> Any:
         return resolve_name(self.config["model"]["class_path"])
 
     @property
@@ -196,6 +197,8 @@ def parse_stages(recipe: Recipe) -> list[Stage]:
             )
     if len({stage.root for stage in stages}) > 1:
         raise UserError("The stages name different folders. Set trainer.default_root_dir once, for all.")
+    for at, stage in enumerate(stages):
+        stage.parts = [earlier for earlier in stages[:at] if earlier.module_class in stage.module_class.parts]
     stages[-1].checkpoints = stages[-1].root / "checkpoints"
     return stages
 

@@ -8,28 +8,19 @@ RUN is a run of scope/sentiment-published, at any size. Memory is the peak that 
 import argparse
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.profiler import profile
 
 import lit_ctg
 from lit_ctg.data.prompts import read_prompts
 from lit_ctg.methods.scope.data import ScopeData
 from lit_ctg.training.stage import quieten
 from tools.benchmarks import published_scope
-from tools.benchmarks.timing import interleaved, machine
+from tools.benchmarks.timing import interleaved, machine, peak_megabytes
 
 PAIRS, CHANGES = 8, 3  # in each row and round
-
-
-def peak_megabytes(step: Callable[[], Any]) -> float:
-    with profile(profile_memory=True) as profiler:
-        step()
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))) / 1e6
 
 
 def training(run: Path) -> None:

@@ -4,9 +4,11 @@ import platform
 import statistics
 import time
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 import torch
+from torch.profiler import profile
 
 
 def interleaved(ways: dict[str, Callable[[], Any]], repeats: int) -> dict[str, float]:
@@ -18,6 +20,18 @@ def interleaved(ways: dict[str, Callable[[], Any]], repeats: int) -> dict[str, f
             way()
             seconds[name].append(time.perf_counter() - start)
     return {name: statistics.median(times) for name, times in seconds.items()}
+
+
+def show(job: str, seconds: dict[str, float]) -> None:
+    first = next(iter(seconds.values()))
+    print(f"{job}:", "; ".join(f"{name} {time:.4g} s ({time / first:.3f}x)" for name, time in seconds.items()), flush=True)
+
+
+def peak_megabytes(step: Callable[[], Any]) -> float:
+    with profile(profile_memory=True) as profiler:
+        step()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))) / 1e6
 
 
 def machine() -> str:

@@ -22,7 +22,7 @@ from lit_ctg.methods.scope.settings import ScopeSettings
 from lit_ctg.methods.scope.writing import marked, write_blocks
 from lit_ctg.models.hardware import Placement, inference
 from lit_ctg.models.pretrained import by_length
-from lit_ctg.models.tuned import as_stock
+from lit_ctg.models.tuned import frozen_copy
 from lit_ctg.scoring.classifier import Classifier
 from lit_ctg.scoring.masked import MaskedModel
 from lit_ctg.training.controller import Controller
@@ -76,7 +76,7 @@ class Editing(Controller):
     @derived
     def frozen(self) -> Any:
         """The editor as it is now, as fast as a frozen model."""
-        model = as_stock(self.reads_with.load(), self.model).requires_grad_(False).eval()
+        model = frozen_copy(self.model, self.placement.dtype)
         self.reads_with.prepare(model)
         return model
 
@@ -191,6 +191,9 @@ class Editing(Controller):
                 ]
                 total += weight * editor.classifier.log_odds(ends, editor.reward.label)
         return [merit if block.row.power > 0 else -merit for merit, block in zip(total.tolist(), blocks, strict=True)]
+
+    def can_stream(self, settings: Any) -> bool:
+        return not settings.show_edits
 
     def display(self, row: Row) -> str:
         if "blocks" not in row.notes:

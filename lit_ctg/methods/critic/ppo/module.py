@@ -116,6 +116,8 @@ class PPO(Controller):
             seed=seed,
         )
         rows = self.backbone.rows(prompts, settings)
+        # One output layer for both, since two copies could be rounded differently.
+        self.tuned.model.set_output_embeddings(self.backbone.model.get_output_embeddings())
         return rows, experience(self.tuned, self.backbone, self.view, rows).to(self.device)
 
     def shaped(self, rewards: Tensor, rolled: Experience) -> Tensor:

@@ -5,15 +5,19 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from lit_ctg.generation.backbone import LocalBackbone
+from lit_ctg.generation.backbone import BATCH_TOKENS, LocalBackbone
 from lit_ctg.generation.guided import Guided
 from lit_ctg.generation.rows import Row
 from lit_ctg.generation.steppers import CausalStepper
 from lit_ctg.methods.critic.rollouts import roll_out
 from lit_ctg.methods.critic.view import View
 from lit_ctg.models.hardware import widened
-from lit_ctg.training.losses import token_nats
+from lit_ctg.models.pretrained import by_length
+from lit_ctg.training.losses import scored_logits, token_nats
+
+CPU_TOKENS = 400  # enough for a CPU's full speed, so larger groups would only add padding
 
 
 class Experience(NamedTuple):
@@ -92,13 +96,14 @@ def experience(policy: LocalBackbone, backbone: LocalBackbone, view: View, rows:
 
 def token_log_probabilities(model: Any, backbone: LocalBackbone, rows: Sequence[Row]) -> Tensor:
     """[N, T] of the rows' new tokens at their temperature, with gradients."""
-    settings = rows[0].settings
-    # Padding is on the right, where causal attention never looks.
-    ids, is_real = backbone.pad([row.prompt_ids + row.tokens for row in rows])
-    starts = ids.new_tensor([[len(row.prompt_ids)] for row in rows])
-    first = int(starts.min())
-    is_new = is_real[:, first:] & (torch.arange(first, ids.shape[1], device=ids.device) >= starts)
-    logits = model(input_ids=ids[:, :-1], logits_to_keep=is_new.shape[1], use_cache=False).logits[:, -is_new.shape[1] :]
-    nats = token_nats(logits.flatten(0, 1), ids[:, first:].flatten(), settings.temperature)[is_new.flatten()]
-    is_step = torch.arange(settings.max_new_tokens, device=ids.device) < is_new.sum(dim=1, keepdim=True)
-    return nats.new_zeros(is_step.shape).masked_scatter(is_step, -nats)
+    settings, found = rows[0].settings, {}
+    lengths = [len(row.prompt_ids) + len(row.tokens) for row in rows]
+    for group in by_length(lengths, len(rows), CPU_TOKENS if model.device.type == "cpu" else BATCH_TOKENS):
+        # Padding is on the right, where causal attention never looks.
+        ids, is_real = backbone.pad([rows[at].prompt_ids + rows[at].tokens for at in group])
+        starts = ids.new_tensor([[len(rows[at].prompt_ids)] for at in group])
+        is_new = (is_real & (torch.arange(ids.shape[1], device=ids.device) >= starts))[:, 1:]
+        logits, _ = scored_logits(model, is_new, input_ids=ids[:, :-1], use_cache=False)
+        nats = token_nats(logits, ids[:, 1:][is_new], settings.temperature)
+        found |= dict(zip(group, nats.split(is_new.sum(dim=1).tolist()), strict=True))
+    return -torch.stack([pad(found[at], (0, settings.max_new_tokens - len(found[at]))) for at in range(len(rows))])

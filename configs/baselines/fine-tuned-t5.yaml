@@ -1,0 +1,14 @@
+# A fine-tuned T5 that reads the prompt and writes the text.
+#
+#   lit-ctg fit --config baselines/fine-tuned-t5 --data.path PAIRS
+model:
+  class_path: lit_ctg.baselines.fine_tuned.FineTuned
+  init_args:
+    backbone: google-t5/t5-small
+    generation: {max_new_tokens: 256, temperature: 0.95, top_k: 100, top_p: 0.95}
+data:
+  class_path: lit_ctg.data.pairs.PairData
+  init_args: {batch_size: 4, eval_prompts: 8, eval_texts: 32}
+trainer:
+  max_epochs: 1
+  gradient_clip_val: 5

@@ -1,0 +1,1 @@
+"""LingConv: paraphrases that meet 40 linguistic targets."""

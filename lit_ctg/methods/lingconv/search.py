@@ -1,0 +1,77 @@
+"""The paper's quality control: a line search along the gradient of the source's embeddings, for many texts at once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lit_ctg.methods.lingconv.decoding import Draft, Sentence, padded
+
+if TYPE_CHECKING:
+    from lit_ctg.methods.lingconv.module import LingConv
+
+
+def errors(module: LingConv, drafts: Sequence[Draft], estimates: Tensor) -> Tensor:
+    """J [drafts], by the discriminator."""
+    return (estimates - module.scale(module.tensor(np.stack([draft.aim for draft in drafts])))).square().mean(dim=1)
+
+
+def gradients(module: LingConv, drafts: Sequence[Draft]) -> list[Tensor]:
+    """dJ/de by one teacher-forced pass, which equals that through each step, as the choice of a token carries none."""
+    with torch.inference_mode(False), torch.enable_grad():
+        sources = [draft.embedded.detach().clone().requires_grad_() for draft in drafts]  # type: ignore[union-attr]
+        ids, is_real = module.backbone.pad([draft.tokens for draft in drafts])
+        aims, own = (
+            module.tensor(np.stack(vectors))
+            for vectors in zip(*((draft.aim, draft.sentence.own) for draft in drafts), strict=True)
+        )
+        logits = module.teach(module.model, *padded(sources), ids, is_real, aims, own).logits
+        total = errors(module, drafts, module.discriminator.straight_through(logits, ids, is_real)).sum()
+        return list(torch.autograd.grad(total, sources))
+
+
+def search(module: LingConv, sentences: Sequence[Sentence]) -> list[list[Draft]]:
+    """Each sentence's accepted drafts, last first. The trace has their errors."""
+    judged: dict[tuple[Sentence, tuple[int, ...]], float] = {}
+
+    def error(draft: Draft) -> float:
+        return judged[draft.sentence, tuple(draft.tokens)]
+
+    def write(embedded: dict[Sentence, Tensor]) -> list[Draft]:
+        drafts = module.decode([module.draft(sentence, embedded=source) for sentence, source in embedded.items()])
+        if new := [draft for draft in drafts if (draft.sentence, tuple(draft.tokens)) not in judged]:
+            found = errors(module, new, module.discriminator([draft.tokens for draft in new])).tolist()
+            judged.update(
+                {(draft.sentence, tuple(draft.tokens)): value for draft, value in zip(new, found, strict=True)}
+            )
+        return drafts
+
+    def accept(draft: Draft, step: float | None, meaning: float | None) -> None:
+        accepted[draft.sentence].insert(0, draft)
+        draft.sentence.trace.append({"text": draft.text, "error": error(draft), "step": step, "same_meaning": meaning})
+
+    settings, accepted = sentences[0].settings, {sentence: list[Draft]() for sentence in sentences}
+    current = write({sentence: module.embed_source(module.draft(sentence)) for sentence in sentences})
+    for draft in current:
+        accept(draft, None, None)
+    for _ in range(settings.search_rounds):
+        if not (current := [draft for draft in current if error(draft) >= settings.good_enough]):
+            break
+        waiting = {
+            draft.sentence: (draft, slope) for draft, slope in zip(current, gradients(module, current), strict=True)
+        }
+        current = []
+        for step in settings.steps:
+            trials = write({sentence: draft.embedded - step * slope for sentence, (draft, slope) in waiting.items()})
+            better = [trial for trial in trials if error(trial) < error(waiting[trial.sentence][0])]
+            better = [trial for trial in better if trial.finish_reason == "stop" and trial.text]
+            for trial, meaning in zip(better, module.same_meaning(better), strict=True):
+                if meaning >= settings.same_meaning:
+                    accept(trial, step, meaning)
+                    current.append(trial)
+                    del waiting[trial.sentence]
+    return list(accepted.values())

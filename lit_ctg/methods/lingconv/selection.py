@@ -1,0 +1,49 @@
+"""The default quality control: write several candidates, and let the extractor find the nearest. Not in the paper."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import cycle, islice
+from typing import TYPE_CHECKING
+
+from lit_ctg.methods.lingconv.decoding import Draft, Sentence
+
+if TYPE_CHECKING:
+    from lit_ctg.methods.lingconv.module import LingConv
+
+# How far each candidate aims from the source to the target. Where that is out of reach, a nearer one may be faithful.
+REACHES = (1.0, 0.7, 0.4, 1.0, 0.85, 1.15)
+GREEDY = 3
+
+
+def select(module: LingConv, sentences: Sequence[Sentence]) -> list[list[Draft]]:
+    """Each sentence's different candidates that may be returned, nearest first."""
+    settings = sentences[0].settings
+    sampled = settings.replace(temperature=settings.candidate_temperature)
+    drafts = [
+        module.draft(sentence, reach, number, sampled if number >= GREEDY else settings)
+        for sentence in sentences
+        for number, reach in enumerate(islice(cycle(REACHES), settings.candidates))
+    ]
+    different = list({(draft.sentence, draft.text): draft for draft in module.decode(drafts)}.values())
+    refusals = {draft: module.objection(draft) for draft in different}
+    allowed = [draft for draft in different if not refusals[draft]]
+    meanings = dict(zip(allowed, module.same_meaning(allowed), strict=True))
+    refusals |= {draft: "changed the meaning" for draft, meaning in meanings.items() if meaning < settings.same_meaning}
+    allowed = [draft for draft in allowed if not refusals[draft]]
+    achieved = module.extractor.vectors([draft.text for draft in allowed])
+    errors = {
+        draft: float(module.scale.error(vector, draft.sentence.target))
+        for draft, vector in zip(allowed, achieved, strict=True)
+    }
+    ranked = {sentence: list[Draft]() for sentence in sentences}
+    for draft in sorted(different, key=lambda draft: errors.get(draft, float("inf"))):
+        entry = {
+            "text": draft.text,
+            "error": errors.get(draft),
+            "same_meaning": meanings.get(draft),
+            "refused": refusals[draft],
+        }
+        draft.sentence.trace.append(entry)
+        ranked[draft.sentence] += [draft] * (draft in errors)
+    return list(ranked.values())
