@@ -16,6 +16,7 @@ settings.load_profile("quick")
 @pytest.fixture(scope="session", autouse=True)
 def _environment(tmp_path_factory):
     os.environ |= {"LIT_CTG_CACHE": str(tmp_path_factory.mktemp("cache")), "OMP_NUM_THREADS": "1"}
+    os.environ["WANDB_MODE"] = "disabled"  # it starts a process for each run. test_tracking turns it on
     torch.set_num_threads(1)
 
 

@@ -11,9 +11,12 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.plugins import MixedPrecision
 
 from lit_ctg.cli.main import main
+from lit_ctg.training import processes
 
+processes.PRELOADED.append("tests.preloaded")
 ROOT = Path(__file__).parents[1]
 PAIRED = ("gspt_cvae/", "lingconv/", "baselines/fine-tuned", "baselines/pseudo-attention")
 EVERY_METRIC = [
@@ -47,6 +50,16 @@ def shell(*args, check=True, cwd=ROOT, **environment):
     done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=os.environ | environment, timeout=300)
     assert not check or done.returncode == 0, done.stderr
     return done
+
+
+def ranks(count, *args, **environment):
+    """The exit code of the command line, run as so many DDP ranks. They are forked, which spares the imports."""
+    return processes.launch(count, _rank, [str(arg) for arg in args], environment=environment)
+
+
+def _rank(args):
+    torch.set_num_threads(1)
+    main(args)
 
 
 def flags(options):
@@ -189,23 +202,58 @@ class CrashError(Exception):
 
 
 class Crash(Callback):
-    """Stops the last stage before the step in CRASH_AT: by SIGKILL where CRASH_HARD is set."""
+    """Stops the last stage before the step in CRASH_AT: by SIGKILL where CRASH_HARD is set. It also checks modes."""
 
-    def on_train_batch_start(self, trainer, *_):
+    def on_train_batch_start(self, trainer, module, *_):
         is_last_stage = trainer.checkpoint_callback.last.parents[1] == Path(trainer.default_root_dir)
+        assert_modes(module)
         if is_last_stage and trainer.global_step >= float(os.environ.get("CRASH_AT", "inf")):
-            if os.environ.get("CRASH_HARD"):
+            if os.environ.get("CRASH_HARD") == "while writing":
+                os.fsync = kill  # the draft is written, and has not taken the checkpoint's place
+            elif os.environ.get("CRASH_HARD"):
                 trainer.strategy.barrier()
-                os.kill(os.getpid(), signal.SIGKILL)
-            raise CrashError
+                kill()
+            else:
+                raise CrashError
 
 
-class Terminate(Callback):
-    """Sends SIGTERM during the second batch of the loop in TERMINATE_IN."""
+def kill(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def assert_modes(module):
+    for name, part in module.named_children():
+        weights = list(part.parameters())
+        if weights and name not in ("policy", "embedding"):  # PPO's policy has no dropout, by design
+            is_trained = any(weight.requires_grad for weight in weights)
+            assert all(layer.training == is_trained for layer in part.modules()), name
+    assert not any(
+        vars(model)["model"].training for model in (*module.needed.values(), *module.helpers) if "model" in vars(model)
+    )
+
+
+class Signal(Callback):
+    """Sends SIGNAL to the last process, during the second batch of the loop in SIGNAL_IN."""
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx, *_):
-        if batch_idx == 1 and trainer.state.fn == os.environ.get("TERMINATE_IN"):
-            signal.raise_signal(signal.SIGTERM)
+        is_last = trainer.global_rank == trainer.world_size - 1
+        if batch_idx == 1 and trainer.state.fn == os.environ.get("SIGNAL_IN") and is_last:
+            signal.raise_signal(signal.Signals[os.environ["SIGNAL"]])
 
     def on_predict_batch_end(self, trainer, module, outputs, batch, batch_idx, *_):
         self.on_train_batch_start(trainer, module, batch, batch_idx)
+
+
+class Poison(Callback):
+    """Makes the gradients of the steps in POISONED not finite."""
+
+    def on_after_backward(self, trainer, module):
+        if str(trainer.global_step) in os.environ["POISONED"].split():
+            next(weight for weight in module.parameters() if weight.grad is not None).grad.fill_(torch.nan)
+
+
+class HalfOnCpu(MixedPrecision):
+    """16-mixed with its loss scaler. On a CPU, Lightning would turn to bfloat16."""
+
+    def __init__(self):
+        super().__init__("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=256))

@@ -74,7 +74,7 @@ class BestOfN(Controller):
             drafts: dict[object, Row] = {}
             pools = [
                 [
-                    drafts.setdefault((row.prompt.id, row.sample, draw), replace(row, tokens=[], draw=draw))
+                    drafts.setdefault((id(row.prompt), row.sample, draw), replace(row, tokens=[], draw=draw))
                     for draw in range(max(1, round(row.power)))
                 ]
                 for row in chunk

@@ -1,4 +1,4 @@
-"""fit, validate, test and predict."""
+"""The commands that take a config: fit, validate, test, predict, fetch and dashboard."""
 
 from lit_ctg.cli.main import COMMANDS
 from lit_ctg.cli.options import Parser, import_plugins
@@ -32,7 +32,8 @@ def main(command: str, args: list[str]) -> None:
     parser = Parser(command, COMMANDS[command][1])
     parser.epilog = OVERRIDES
     parser.add_argument("-c", "--config", action="append", default=[], help="A YAML file, or a shipped config's name.")
-    parser.add_argument("--ckpt_path", help="A checkpoint, or `last` or `best` for the run's own.")
+    if command not in ("fetch", "dashboard"):
+        parser.add_argument("--ckpt_path", help="A checkpoint, or `last` or `best` for the run's own.")
     if command == "fit":
         parser.add_argument("--init_from", metavar="CKPT", help="Start a new run from trained weights.")
     if command == "predict":
@@ -45,12 +46,16 @@ def main(command: str, args: list[str]) -> None:
     recipe = Recipe.read(options.config, {key: value for key, value in overrides.items() if not key.endswith(".help")})
     import_plugins(own)
 
-    from lit_ctg.training import run, stage
+    from lit_ctg.training import dashboards, fetching, run, stage
 
     if asks_help:
         stage.print_help(recipe, asks_help)
     elif options.print_config:
         print(run.dump(stage.parse_stages(recipe)))
+    elif command == "fetch":
+        print(*fetching.fetch(stage.parse_stages(recipe)), sep="\n")
+    elif command == "dashboard":
+        print(dashboards.save(stage.parse_stages(recipe)))
     elif command == "fit":
         run.fit(recipe, options.ckpt_path, options.init_from)
     else:

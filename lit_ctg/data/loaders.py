@@ -9,6 +9,8 @@ import numpy as np
 import torch.distributed as dist
 from numpy.typing import NDArray
 
+from lit_ctg.errors import UserError
+
 Batch = TypeVar("Batch")
 Rows = NDArray[np.intp]
 GROUP_BATCHES = 50  # lengths are sorted within so many batches: little padding, yet new batches in each epoch
@@ -64,9 +66,14 @@ class TrainingBatches(Generic[Batch]):
         return [self.rows[order[step * size : (step + 1) * size]] for step in random.permutation(len(self))]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"served": self.served}
+        return {"served": self.served, "processes": self.world}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if (before := state.get("processes", self.world)) != self.world:
+            raise UserError(
+                f"This stage was started with {before} processes, and cannot go on with {self.world}, as its batches "
+                f"would differ. Use {before}, or start a new run with --init_from CKPT."
+            )
         self.served = state["served"]
 
 

@@ -65,7 +65,7 @@ class LocalDrafter:
 
 
 def _owner(row: Row) -> Any:
-    return row.prompt.id, row.sample, row.strength
+    return id(row.prompt), row.sample, row.strength
 
 
 class RollbackStepper(CausalStepper):

@@ -60,6 +60,9 @@ class Settings(Options):
         return list(dict.fromkeys(strengths))
 
 
+ROW_OPTIONS = set(Settings.model_fields)
+
+
 class MixSettings(Settings):
     """With several checkpoints."""
 

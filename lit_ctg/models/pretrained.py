@@ -98,6 +98,10 @@ class Pretrained:
         if self.placement.device.type == "cpu" and self.placement.dtype.itemsize == 2:
             widen_attention(model)
 
+    def refuse_float16(self) -> None:
+        if self.config.model_type.endswith("t5"):
+            raise UserError(f"{self.name} is a T5, which overflows in float16. Use bf16-mixed, or --dtype bfloat16.")
+
     def place(self, placement: Placement) -> None:
         if placement != self.placement:
             self.placement = placement

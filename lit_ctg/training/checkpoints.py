@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import inspect
-import time
 import zipfile
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, TypeVar, get_type_hints
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from lit_ctg.errors import UserError, first_line, unknown
 from lit_ctg.files import atomic
-from lit_ctg.options import Options, explain
+from lit_ctg.options import explain
 from lit_ctg.plugins import STORED
 from lit_ctg.training.controller import Controller
 from lit_ctg.training.module import FORMAT, BaseModule, Pin, pinned
@@ -128,8 +125,15 @@ def start_from(module: BaseModule, checkpoint: dict[str, Any]) -> None:
 
 
 def write(checkpoint: dict[str, Any], path: Path) -> None:
-    with atomic(path) as draft, draft.open("wb") as file:
-        torch.save(checkpoint, file)
+    try:
+        with atomic(path) as draft, draft.open("wb") as file:
+            torch.save(checkpoint, file)
+    except (OSError, RuntimeError) as error:  # torch reports a failed write as the second
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise UserError(
+            f"Cannot write {path}: {first_line(cause)}. Any earlier checkpoint is whole. "
+            "Free some disk space, and go on with --ckpt_path last."
+        ) from None
 
 
 class SafeCheckpointIO(TorchCheckpointIO):
@@ -140,55 +144,3 @@ class SafeCheckpointIO(TorchCheckpointIO):
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         return read(path)
-
-
-class Saving(Options):
-    every_n_train_steps: int | None = Field(None, ge=1)
-    """Also write last.ckpt at this interval of steps."""
-    every_n_minutes: float = Field(5, gt=0)
-    """Write last.ckpt at this interval."""
-
-
-class Checkpointer(Checkpoint):
-    """Writes last.ckpt at intervals, on SIGTERM and at the end, and best.ckpt by the module's `monitor`."""
-
-    def __init__(self, folder: Path, saving: Saving) -> None:
-        self.last, self.best, self.saving = folder / "last.ckpt", folder / "best.ckpt", saving
-        self.best_score: float | None = None
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"best_score": self.best_score}
-
-    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self.seen_step, self.saved_step, self.saved_at = trainer.global_step, -1, time.monotonic()
-        if self.best.exists():  # it may be newer than the checkpoint that was resumed
-            self.best_score = read(self.best)["callbacks"][self.state_key]["best_score"]
-
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        step, interval = trainer.global_step, self.saving.every_n_train_steps
-        if step == self.seen_step:  # gradients are accumulating, and a checkpoint would lose them
-            return
-        is_due = step == trainer.max_steps or (interval is not None and step // interval > self.seen_step // interval)
-        is_late = time.monotonic() - self.saved_at > 60 * self.saving.every_n_minutes
-        self.seen_step = step
-        if is_due or trainer.strategy.reduce_boolean_decision(is_late or trainer.received_sigterm, all=False):
-            self._save_last(trainer)
-
-    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        value = trainer.callback_metrics.get(module.monitor)
-        if trainer.state.fn != "fit" or trainer.sanity_checking or value is None:
-            return
-        score = float(value) * (1 if module.mode == "max" else -1)
-        if value.isfinite() and (self.best_score is None or score > self.best_score):
-            self.best_score = score
-            trainer.save_checkpoint(self.best, weights_only=False)
-
-    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
-        if trainer.global_step != self.saved_step:
-            self._save_last(trainer)
-        if self.best_score is None:
-            trainer.save_checkpoint(self.best, weights_only=False)
-
-    def _save_last(self, trainer: Trainer) -> None:
-        trainer.save_checkpoint(self.last, weights_only=False)
-        self.saved_step, self.saved_at = trainer.global_step, time.monotonic()

@@ -20,12 +20,12 @@ from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.generation.backbone import LocalBackbone
 from lit_ctg.generation.loop import Stepper
 from lit_ctg.generation.rows import Prompt, PromptLike, Result, Row, as_prompts
-from lit_ctg.generation.settings import Settings
+from lit_ctg.generation.settings import ROW_OPTIONS, Settings
 from lit_ctg.scoring.rewards import Reward
 from lit_ctg.scoring.scorer import Scorer
 from lit_ctg.training.module import BaseModule
-from lit_ctg.training.samples import log_samples
 from lit_ctg.training.shards import Shard
+from lit_ctg.training.tracking import Bars, log_samples
 
 
 class Controller(BaseModule):
@@ -34,6 +34,8 @@ class Controller(BaseModule):
     reward: Reward | None = None  # what it was trained against, for the `training_scorer` metric
     takes_control = False
     serves_any_backbone = False  # otherwise a checkpoint is tied to the revision that it was trained with
+    page = "lit_ctg.serving.page"  # the module whose `tabs` shows it under `serve`
+    plot_name: str | None = None
     separator = ""  # shown between a prompt and its text
     reserved_tokens = 0  # of the context, for what the method adds to a prompt
 
@@ -64,6 +66,15 @@ class Controller(BaseModule):
 
     def backbone_identity(self, settings: Any) -> dict[str, Any]:
         return {"backbone": self.backbone.name, "revision": self.backbone.revision}
+
+    @property
+    def takes_messages(self) -> bool:
+        return not self.separator and bool(self.backbone.tokenizer.chat_template)
+
+    def batch_key(self, settings: Settings) -> Any:
+        """Rows may be written together where this is equal. The token loop reads most options from each row."""
+        is_token_loop = type(self).steer is Controller.steer
+        return settings.model_dump(exclude=ROW_OPTIONS if is_token_loop else None)
 
     def can_stream(self, settings: Any) -> bool:
         """Whether the terminal can show a text as it is written, with nothing added by `display`."""
@@ -155,6 +166,10 @@ class Controller(BaseModule):
     def on_test_start(self) -> None:
         self.on_validation_start()
 
+    def plot(self, results: list[Result]) -> Bars:
+        """The bars of the chart `plot_name`, at a validation that wrote these texts."""
+        raise NotImplementedError
+
     def held_out_loss(self, batch: Any) -> tuple[Tensor, Any]:
         """The loss on a batch like the training ones, and its weight."""
         raise NotImplementedError
@@ -164,8 +179,8 @@ class Controller(BaseModule):
             results = self.generate(batch, strength=self.generation.strength[-1], truncate=True)
             for metric in self.metrics.values():
                 metric.update(results)
-            if batch_idx == 0 and self.trainer.is_global_zero:
-                log_samples(self.loggers, results, self.global_step)
+            if batch_idx == 0 and self.trainer.is_global_zero and self.loggers:
+                log_samples(self.trainer, results, {self.plot_name: self.plot(results)} if self.plot_name else {})
         elif batch:
             self.validation_loss.update(*self.held_out_loss(batch))
 

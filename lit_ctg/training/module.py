@@ -58,6 +58,8 @@ class BaseModule(LightningModule):
     mode: ClassVar[Literal["min", "max"]] = "min"
     training_options: ClassVar[tuple[str, ...]] = ()  # arguments that do not change what `sample_step` returns
     exports: ClassVar[bool] = False  # whether it has a stock Hugging Face model to `export`
+    trains_on_own_text: ClassVar[bool] = False  # so that its `generation` options shape its weights
+    watched: tuple[str, ...] = ("train/loss",)  # the logged keys that its dashboard shows, beside the text metrics
     parts: ClassVar[tuple[type[BaseModule], ...]] = ()  # modules that train some of its weights, in earlier stages
     registry: ClassVar[dict[str, type[BaseModule]]] = {}
 
@@ -107,6 +109,8 @@ class BaseModule(LightningModule):
         return self.to(self.placement.device, torch.promote_types(self.placement.dtype, torch.float32))
 
     def _place_frozen(self, placement: Placement) -> None:
+        for model in self.needed.values() if placement.dtype == torch.float16 else ():
+            model.refuse_float16()
         self.placement = placement
         self._drop_derived()
         for model in (*self.needed.values(), *self.helpers):
@@ -140,10 +144,6 @@ class BaseModule(LightningModule):
         self.log_dict(
             {f"{prefix}/{name}": score.float().to(self.device) for name, score in scores.items()}, sync_dist=True
         )
-
-    def on_before_backward(self, loss: Tensor) -> None:
-        if not loss.isfinite():
-            raise UserError(f"The loss is not finite at step {self.global_step}. Lower the learning rate.")
 
     def planned_steps(self) -> int:
         """Not `estimated_stepping_batches`, which starts the loader before a checkpoint has restored it."""

@@ -16,7 +16,7 @@ from lit_ctg.generation.backbone import LocalBackbone, Snapshot
 from lit_ctg.generation.conditioning import Conditioning
 from lit_ctg.generation.loop import Stepper
 from lit_ctg.generation.rows import Prompt, Row, check_unicode
-from lit_ctg.generation.settings import Settings
+from lit_ctg.generation.settings import ROW_OPTIONS, Settings
 from lit_ctg.models.hardware import inference
 from lit_ctg.models.tuned import trainable
 from lit_ctg.options import Options
@@ -56,6 +56,7 @@ class PairWriter(Controller):
     """A causal model reads `E prompt E text E`. An encoder-decoder reads the prompt and writes the text."""
 
     separator = "\n"
+    watched: tuple[str, ...] = ("train/loss", "val/text_perplexity_per_token")
     prompted = True  # otherwise it learns from texts alone, and a prompt is a text's opening
 
     def __init__(self, backbone: str, tuning: Tuning, generation: Settings, evaluation: Evaluation) -> None:
@@ -93,6 +94,9 @@ class PairWriter(Controller):
 
     def stepper(self, settings: Settings) -> Stepper:
         return self.tuned.stepper()
+
+    def batch_key(self, settings: Settings) -> Any:
+        return settings.model_dump(exclude=ROW_OPTIONS)
 
     def steer(self, rows: Sequence[Row], streaming: bool) -> Iterator[Row]:
         return self.tuned.write(rows, lambda: self.stepper(rows[0].settings), streaming)

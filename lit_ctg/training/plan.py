@@ -1,6 +1,8 @@
 """Which stages of a run are skipped, resumed or done again."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -48,14 +50,14 @@ def _flat(config: Any, prefix: str) -> dict[str, Any]:
     return {key: value for flat in inner for key, value in flat.items()}
 
 
-def _options(stage: Stage) -> dict[str, Any]:
+def stage_options(stage: Stage) -> dict[str, Any]:
     config = stage.config
     options = _flat(config["model"], "model") | _flat(config["data"], "data") | {"seed": config["seed_everything"]}
     options = {key: value for key, value in options.items() if key not in ("data.path", "model.backbone")}
     options = {key: value for key, value in options.items() if key.removeprefix("model.generation.") not in OPERATIONAL}
     if stage.kind == "sample":
-        unused = [f"model.{name}" for name in (*stage.module.training_options, "evaluation")]
-        unused += [f"data.{name}" for name in stage.data.training_options]
+        unused = [f"model.{name}" for name in (*stage.module_class.training_options, "evaluation")]
+        unused += [f"data.{name}" for name in stage.data_class.training_options]
         return {key: value for key, value in options.items() if ".".join(key.split(".")[:2]) not in unused}
     trainer = _flat(config["trainer"], "trainer")
     return options | {key: value for key, value in trainer.items() if key in ADJUSTABLE or key.split(".")[1] in SHAPING}
@@ -67,8 +69,11 @@ def _record(stage: Stage, drafts: Path) -> dict[str, Any]:
         stage.stages_folder = drafts
     if not stage.has_weights:
         raise UserError(f"{type(stage.module).__name__} needs no training. Use generate with this config.")
+    if str(stage.config["trainer"]["precision"]).startswith("16"):
+        for model in stage.module.needed.values():
+            model.refuse_float16()
     # Data and models count by content, so they may move.
-    record = {"data": stage.data.check(stage.module), "models": stage.module.check(), "options": _options(stage)}
+    record = {"data": stage.data.check(stage.module), "models": stage.module.check(), "options": stage_options(stage)}
     if stage.uses_stages:
         needed = stage.module.needed.items()
         record["models"] = {role: model.revision for role, model in needed if not model.name.startswith(str(drafts))}
@@ -77,14 +82,21 @@ def _record(stage: Stage, drafts: Path) -> dict[str, Any]:
     return record
 
 
-def plan(stages: list[Stage]) -> list[Step]:
-    """Reads the run and writes nothing there, so every process reaches the same plan."""
+@contextmanager
+def drafted(stages: list[Stage]) -> Iterator[Path]:
+    """Yield a stand-in for RUN/stages, with an untrained draft of each model that a later stage reads."""
     used = {name for stage in stages for name in stage.uses_stages}
     with TemporaryDirectory() as drafts:
         for stage in stages:
             if stage.name in used:
                 stage.module.export(Path(drafts, stage.name, "model"))
-        return _plan(stages, Path(drafts))
+        yield Path(drafts)
+
+
+def plan(stages: list[Stage]) -> list[Step]:
+    """Reads the run and writes nothing there, so every process reaches the same plan."""
+    with drafted(stages) as drafts:
+        return _plan(stages, drafts)
 
 
 def _plan(stages: list[Stage], drafts: Path) -> list[Step]:

@@ -11,7 +11,7 @@ import yaml
 from lit_ctg.errors import UserError, unknown
 from lit_ctg.files import configs_folder
 
-SECTIONS = ("model", "data", "trainer", "checkpoint", "seed_everything")
+SECTIONS = ("model", "data", "trainer", "checkpoint", "tracking", "seed_everything")
 STAGE_KEYS = ("name", "run", "init_from", "shares")
 Config = dict[str, Any]
 
@@ -26,7 +26,7 @@ class Recipe:
     def read(cls, names: list[str], overrides: dict[str, str] | None = None) -> "Recipe":
         """Later files add to earlier ones."""
         if not names:
-            raise UserError(f"Give --config: a YAML file, or one of {', '.join(shipped_configs())}.")
+            raise UserError("Give --config: a YAML file, or a shipped one such as quickstart or critic/sentiment.")
         config: Config = reduce(merge, map(_read, names), {})
         entries = config.pop("stages", None) or [{"name": "train"}]
         if not isinstance(entries, list):
@@ -67,12 +67,15 @@ def find_config(name: str) -> Path:
     return configs_folder() / f"{short}.yaml"
 
 
-def _read(name: str) -> Config:
+def read_yaml(name: str) -> Any:
     try:
-        config = yaml.safe_load(find_config(name).read_bytes())
+        return yaml.safe_load(find_config(name).read_bytes())
     except yaml.YAMLError as error:
         raise UserError(f"{name} is not valid YAML: {' '.join(str(error).split())}") from None
-    return _checked(config, (*SECTIONS, "stages", "init_from"), name)
+
+
+def _read(name: str) -> Config:
+    return _checked(read_yaml(name), (*SECTIONS, "stages", "init_from"), name)
 
 
 def _checked(config: Any, keys: tuple[str, ...], what: str) -> Config:

@@ -2,8 +2,8 @@
 
 import gc
 import logging
-import signal
 from collections import ChainMap
+from collections.abc import Sequence
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,6 @@ from typing import Any
 import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_only
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lit_ctg.errors import UserError
 from lit_ctg.evaluation.tables import as_text
@@ -22,7 +21,10 @@ from lit_ctg.training.controller import Controller
 from lit_ctg.training.module import from_all_processes, pinned
 from lit_ctg.training.plan import Step, plan
 from lit_ctg.training.recipe import Recipe
+from lit_ctg.training.saving import Checkpointer
 from lit_ctg.training.stage import Stage, parse_stages
+from lit_ctg.training.stopping import FiniteGradients, Interruption
+from lit_ctg.training.tracking import Throughput, wandb_loggers
 
 log = logging.getLogger(__name__)
 say = rank_zero_only(log.info)
@@ -40,7 +42,10 @@ def _checkpoint_path(root: Path, name: str) -> Path:
     return root / "checkpoints" / f"{name}.ckpt" if name in ("last", "best") else Path(name)
 
 
-def fit(recipe: Recipe, ckpt_path: str | None = None, init_from: str | None = None) -> None:
+def fit(
+    recipe: Recipe, ckpt_path: str | None = None, init_from: str | None = None, callbacks: Sequence[Callback] = ()
+) -> None:
+    """`callbacks` join the last stage."""
     stages = parse_stages(recipe)
     root = stages[0].root
     given = None if ckpt_path in (None, "last") else _checkpoint_path(root, str(ckpt_path))
@@ -72,7 +77,7 @@ def fit(recipe: Recipe, ckpt_path: str | None = None, init_from: str | None = No
         note = {"skip": "done already", "resume": "resuming", "redo": f"again, as {step.reason}"}.get(step.action)
         say(f"Stage {number} of {len(steps)}: {step.stage.name}" + (f" ({note})" if note else ""))
         if step.action != "skip":
-            _run(step, config, given if step is steps[-1] else None)
+            _run(step, config, *((given, callbacks) if step is steps[-1] else (None, ())))
         vars(step.stage).pop("built", None)  # frees its models
         gc.collect()
     if stages[-1].kind == "fit" and (last := stages[-1].checkpoints / "last.ckpt").exists():
@@ -106,43 +111,32 @@ def _set_aside(stage: Stage) -> None:
     log.info("Its earlier results are now in %s", aside)
 
 
-class _Terminable(Callback):
-    """Lightning only notes SIGTERM outside training steps, and within them exits as if it had finished."""
-
-    def on_predict_batch_start(self, trainer: Trainer, *_: Any) -> None:
-        self.stop_if_asked(trainer)
-
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if isinstance(exception, SIGTERMException):
-            exception.code = 128 + signal.SIGTERM
-
-    @staticmethod
-    def stop_if_asked(trainer: Trainer) -> None:
-        if trainer.received_sigterm:
-            raise SystemExit(128 + signal.SIGTERM)
-
-
-def _run(step: Step, config: str, given: Path | None) -> None:
+def _run(step: Step, config: str, given: Path | None, more: Sequence[Callback]) -> None:
     stage = step.stage
     last = stage.checkpoints / "last.ckpt"
     resume = given or (last if step.action == "resume" and last.exists() else None)
     sources = [stage.resolve(stage.init_from), *(part.checkpoints / "last.ckpt" for part in stage.parts)]
     for source in filter(None, [] if resume else sources):
         checkpoints.start_from(stage.module, checkpoints.read(source))
-    callbacks = _Opening(step, config), _Terminable()
+    interruption, gradients = Interruption(), FiniteGradients()
+    callbacks: tuple[Callback, ...] = _Opening(step, config), interruption, *more
     if stage.kind == "sample":
-        trainer = stage.trainer(*callbacks, logger=False, limit_predict_batches=None, inference_mode=False)
+        trainer = stage.trainer(*callbacks, limit_predict_batches=None, inference_mode=False)
         stage.data.check(stage.module)
         trainer.predict(stage.module, stage.data.sample_dataloader(stage.folder), return_predictions=False)
     else:
         stage.module.model_folder = stage.checkpoints.parent / "model"
-        trainer = stage.trainer(*callbacks, _Closing(stage.checkpoints, resume))
-        trainer.fit(stage.module, datamodule=stage.data, ckpt_path=resume, weights_only=True)
+        callbacks += gradients, Throughput(), _Closing(stage.checkpoints, resume)
+        if stage.config["trainer"]["enable_checkpointing"] is not False:
+            callbacks += (Checkpointer(stage.checkpoints, stage.built.checkpoint, interruption, gradients),)
+        with wandb_loggers(stage, step.action == "resume", is_last=stage.checkpoints.parent == stage.root) as loggers:
+            trainer = stage.trainer(*callbacks, loggers=loggers)
+            trainer.fit(stage.module, datamodule=stage.data, ckpt_path=resume, weights_only=True)
     trainer.strategy.barrier()
     if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
         write_json(step.path, step.record | {"done": True})
     trainer.strategy.barrier()
-    _Terminable.stop_if_asked(trainer)
+    interruption.stop_if_asked(trainer)
 
 
 class _Closing(Callback):
@@ -173,13 +167,20 @@ def final_stage(recipe: Recipe, ckpt_path: str | None) -> Stage:
     return stage
 
 
-def evaluate(command: str, recipe: Recipe, ckpt_path: str | None, output: str | None = None) -> None:
+def evaluate(
+    command: str,
+    recipe: Recipe,
+    ckpt_path: str | None,
+    output: str | None = None,
+    callbacks: Sequence[Callback] = (),
+    verbose: bool = True,
+) -> None:
     """validate, test or predict."""
     stage = final_stage(recipe, ckpt_path)
-    trainer = stage.trainer(logger=False, enable_checkpointing=False, inference_mode=False)
+    trainer = stage.trainer(*callbacks, inference_mode=False)
     if command != "predict":
         getattr(trainer, command)(stage.module, datamodule=stage.data, verbose=False)  # its table cuts long names
-        if trainer.is_global_zero:
+        if trainer.is_global_zero and verbose:
             print(as_text([[name, f"{float(score):.6g}"] for name, score in trainer.callback_metrics.items()]))
         return
     path = Path(output) if output else stage.root / "predictions.jsonl"

@@ -4,7 +4,8 @@ import json
 import logging
 import re
 import warnings
-from functools import cached_property
+from collections.abc import Sequence
+from functools import cache, cached_property
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -13,8 +14,10 @@ import torch
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser, Namespace
 from lightning.pytorch import Callback, Trainer, seed_everything
+from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins import Precision
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from pydantic import ValidationError
 
@@ -23,9 +26,11 @@ from lit_ctg.errors import UserError, first_line, unknown
 from lit_ctg.models.hardware import has_fast_bfloat16
 from lit_ctg.models.pretrained import hide_loading_bars
 from lit_ctg.options import explain
-from lit_ctg.training.checkpoints import Checkpointer, SafeCheckpointIO, Saving
+from lit_ctg.training.checkpoints import SafeCheckpointIO
 from lit_ctg.training.module import BaseModule
 from lit_ctg.training.recipe import SECTIONS, Config, Recipe
+from lit_ctg.training.saving import Saving
+from lit_ctg.training.tracking import Tracking, agent_run
 
 TRAINER_DEFAULTS = {"num_sanity_val_steps": 0, "enable_model_summary": False, "log_every_n_steps": 10}
 NOISE = (
@@ -34,6 +39,7 @@ NOISE = (
     ".*in eval mode",
     "predict returned None",
     ".*transfer_batch_to_device",
+    ".*does not have many workers",
 )
 BOILERPLATE = r"Union subtypes|Subtypes:|Errors:|Given value|NoneType|further information|class_path .*:$"
 
@@ -59,6 +65,7 @@ class StageCLI(LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--checkpoint", type=Saving, default=Saving())
+        parser.add_argument("--tracking", type=Tracking, default=Tracking())
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(args)
@@ -89,7 +96,9 @@ class Stage:
         self.cli = _parse(config, overrides)
         self.config = yaml.safe_load(self.cli.parser.dump(self.cli.config, skip_unset=False))
         trainer = self.config["trainer"]
-        trainer["default_root_dir"] = trainer["default_root_dir"] or f"runs/{recipe_name}"
+        trainer["default_root_dir"] = trainer["default_root_dir"] or "-".join(
+            filter(None, (f"runs/{recipe_name}", agent_run()))
+        )
         self.root = Path(trainer["default_root_dir"]).expanduser()
         self.folder = self.root / "stages" / self.name
         self.checkpoints = self.folder / "checkpoints"
@@ -141,16 +150,27 @@ class Stage:
     def data(self) -> CorpusData:
         return self.built.data
 
-    def trainer(self, *callbacks: Callback, **forced: Any) -> Trainer:
+    @property
+    def data_class(self) -> Any:
+        return resolve_name(self.config["data"]["class_path"])
+
+    @property
+    def processes(self) -> int:
+        """On this node."""
+        options = {name: self.config["trainer"][name] for name in ("accelerator", "devices")}
+        return Trainer(**options, barebones=True).num_devices
+
+    def trainer(self, *callbacks: Callback, loggers: Sequence[Any] | None = None, **forced: Any) -> Trainer:
+        """With `loggers`, it also has a CSV log and those of the config."""
         seed_everything(self.config["seed_everything"], workers=True, verbose=False)
         options: Config = dict(vars(self.built.trainer), default_root_dir=self.root, **forced)
-        options["precision"] = options["precision"] or default_precision(str(options["accelerator"]))
-        options["callbacks"] = [*callbacks, *_listed(options["callbacks"])]
-        if options["enable_checkpointing"] is not False:
-            options["callbacks"].append(Checkpointer(self.checkpoints, self.built.checkpoint))
         options["plugins"] = [SafeCheckpointIO(), *_listed(options["plugins"])]
-        if options["logger"] in (None, True):
-            options["logger"] = CSVLogger(self.root / "logs", name=self.name)
+        if not any(isinstance(plugin, Precision) for plugin in options["plugins"]):
+            options["precision"] = options["precision"] or default_precision(str(options["accelerator"]))
+        options["callbacks"] = [*callbacks, *_listed(options["callbacks"])]
+        options["enable_checkpointing"] = any(isinstance(callback, Checkpoint) for callback in options["callbacks"])
+        own = [] if isinstance(options["logger"], bool) else _listed(options["logger"])
+        options["logger"] = loggers is not None and [CSVLogger(self.root / "logs", name=self.name), *loggers, *own]
         try:
             return Trainer(**options)
         except (MisconfigurationException, ValueError) as error:
@@ -175,6 +195,12 @@ def quieten() -> None:
         warnings.filterwarnings("ignore", message=message)
 
 
+@cache
+def _option_keys(config: str, classes: tuple[tuple[str, str], ...]) -> set[str]:
+    """Cached, as a sweep parses one recipe for every trial."""
+    return _keys(Stage(json.loads(config), dict(classes), "").config)
+
+
 def parse_stages(recipe: Recipe) -> list[Stage]:
     """An option on the command line goes to every stage that has it. One that none has is an error."""
     quieten()
@@ -183,13 +209,12 @@ def parse_stages(recipe: Recipe) -> list[Stage]:
         prefix = f"stages.{config['name']}."
         # A class chosen on the command line decides which options there are.
         classes = {key: value for key, value in recipe.overrides.items() if key in ("model", "data")}
-        plain = Stage(config, classes, recipe.name)
-        keys = _keys(plain.config)
+        keys = _option_keys(json.dumps(config, default=str), tuple(classes.items())) if recipe.overrides else set()
         known |= keys | {prefix + key for key in keys}
         shared = {key: value for key, value in recipe.overrides.items() if _has(keys, key)}
         own = {key.removeprefix(prefix): value for key, value in recipe.overrides.items() if key.startswith(prefix)}
         own = {key: value for key, value in own.items() if _has(keys, key)}
-        stages.append(Stage(config, shared | own, recipe.name) if shared or own else plain)
+        stages.append(Stage(config, shared | own, recipe.name))
     for key in recipe.overrides:
         if not _has(known, key):
             raise unknown(
@@ -212,6 +237,8 @@ def _has(keys: set[str], key: str) -> bool:
 def print_help(recipe: Recipe, section: str) -> None:
     class_path = recipe.stages[-1].get(section, {}).get("class_path")
     parser = ArgumentParser(usage=f"lit-ctg fit --{section}.OPTION VALUE", add_help=False)
-    owner = resolve_name(class_path) if class_path else {"checkpoint": Saving}.get(section, Trainer)
+    owner = (
+        resolve_name(class_path) if class_path else {"checkpoint": Saving, "tracking": Tracking}.get(section, Trainer)
+    )
     parser.add_class_arguments(owner, section)
     parser.print_help()

@@ -61,7 +61,9 @@ def test_1_the_worked_example():
     assert dense(*normalised(build_graph(features[:1], [1], 0.4, 16)), 1).tolist() == [[1]]
 
 
-@given(st.lists(st.integers(1, 40), min_size=1, max_size=3), st.floats(-0.2, 0.9), st.integers(3, 16), st.integers(0, 99))
+@given(
+    st.lists(st.integers(1, 40), min_size=1, max_size=3), st.floats(-0.2, 0.9), st.integers(3, 16), st.integers(0, 99)
+)
 def test_2_the_graph_is_the_window_loops_and_ignores_scale(lengths, threshold, widest, seed):
     torch.manual_seed(seed)
     features = torch.randn(sum(lengths), 4, dtype=torch.float64) + 0.5
@@ -84,7 +86,9 @@ def test_calibration_finds_the_mean_width():
 def test_3_the_sparse_encoder_is_the_dense_one_in_values_and_gradients(gpt2):
     latent, texts = gpt2.latent, [list(range(5, 45)), [7], [9, 3, 9, 9]]
     ours = latent.encode(gpt2.table, texts)
-    theirs = torch.stack([published_gspt.encode(latent.encoder, gpt2.table[ids] / latent.scale, 0, 16) for ids in texts])
+    theirs = torch.stack(
+        [published_gspt.encode(latent.encoder, gpt2.table[ids] / latent.scale, 0, 16) for ids in texts]
+    )
     torch.testing.assert_close(ours, theirs)
     parameters = list(latent.encoder.parameters())
     torch.testing.assert_close(*(torch.autograd.grad(found.sin().sum(), parameters) for found in (ours, theirs)))
@@ -126,7 +130,9 @@ def by_hand(module, ids, z):
     states = body.wte(ids) + body.wpe(torch.arange(len(ids))) + conditioning.added
     sees = torch.ones(len(ids), len(ids) + 1).tril(1).bool()
     for block, slot in zip(body.h, conditioning.slots[0, 0], strict=True):
-        query, *own = (part.view(len(ids), 4, -1).transpose(0, 1) for part in block.attn.c_attn(block.ln_1(states)).chunk(3, 1))
+        query, *own = (
+            part.view(len(ids), 4, -1).transpose(0, 1) for part in block.attn.c_attn(block.ln_1(states)).chunk(3, 1)
+        )
         keys, values = (torch.cat([first[:, None], rest], dim=1) for first, rest in zip(slot, own, strict=True))
         shares = (query @ keys.mT / math.sqrt(query.shape[2])).masked_fill(~sees, -math.inf).softmax(dim=2)
         states = states + block.attn.c_proj((shares @ values).transpose(0, 1).flatten(1))
@@ -172,7 +178,9 @@ def test_8_stepwise_logits_are_the_teacher_forced_ones(module):
 @pytest.mark.parametrize(("kind", "name"), [(FineTuned, "gpt2"), (FineTuned, "t5"), (PseudoAttention, "llama")])
 def test_the_baselines_write_as_they_were_trained(models, kind, name):
     module = randomised(kind(backbone=getattr(models, name), tuning=Tuning(lora_rank=2 * (name == "gpt2"))), std=0.1)
-    assert_steps_match(module, module.rows(TEXTS, max_new_tokens=5), lambda pairs, _: module.predict_texts(module.model, pairs))
+    assert_steps_match(
+        module, module.rows(TEXTS, max_new_tokens=5), lambda pairs, _: module.predict_texts(module.model, pairs)
+    )
     first, second = (module.likelihoods([Pair([prompt], [8, 9])])[0]["nats"] for prompt in (5, 6))
     assert first != second
 
@@ -186,7 +194,12 @@ def test_9_kl_and_the_estimators(models):
     assert importance_nats(torch.tensor([[0.1], [0.3]]).log()) == pytest.approx(-math.log(0.2))
 
     module = build(models.gpt2)
-    for part in (module.bridge.to_embedding, module.bridge.to_layers, module.latent.to_prior, module.latent.to_posterior):
+    for part in (
+        module.bridge.to_embedding,
+        module.bridge.to_layers,
+        module.latent.to_prior,
+        module.latent.to_posterior,
+    ):
         for weight in part.parameters():
             weight.data.zero_()
     module.latent.words.data.zero_()
@@ -201,7 +214,9 @@ def test_importance_weighting_approaches_the_integral(models):
     module.latent.to_prior.map.weight.data *= 0.02
     grid = torch.linspace(-8, 8, 801, dtype=torch.float64)[:, None]
     with torch.no_grad():
-        joint = module.distributions([pair])[1].log_density(grid) - module.under(module.model, [pair] * 801, grid).nats()
+        joint = (
+            module.distributions([pair])[1].log_density(grid) - module.under(module.model, [pair] * 801, grid).nats()
+        )
     (found,) = module.likelihoods([pair], samples=300)
     assert found["importance_nats"] == pytest.approx(-float(joint.logsumexp(0)) - math.log(0.02), abs=0.15)
     assert found["importance_nats"] < found["nats"]
@@ -209,7 +224,9 @@ def test_importance_weighting_approaches_the_integral(models):
 
 def test_10_beta_cycles(trained):
     """That it survives a resumption is tested with every config's weights, in test_resume."""
-    assert [cyclic_beta(step, 80, 0.01) for step in (0, 40, 50, 60, 79, 80)] == pytest.approx([0.01, 0.01, 0.505, 1, 1, 0.01])
+    assert [cyclic_beta(step, 80, 0.01) for step in (0, 40, 50, 60, 79, 80)] == pytest.approx(
+        [0.01, 0.01, 0.505, 1, 1, 0.01]
+    )
     betas = logged(trained("gspt_cvae/arxiv-published").parents[1], "train/beta")
     assert betas[:5] == pytest.approx([0.01, 0.01, 0.01, 1, 0.01])
 
@@ -240,7 +257,9 @@ def test_long_pairs_are_cut_by_the_rule_and_counted(gpt2, tmp_path):
     assert cut(ids, ids, 13) == Pair(ids[:5], ids[:5], False)
     assert gpt2.score(gpt2.model, [Pair([1], [2, 3], whole) for whole in (True, False)]).counts == [3, 2]
     rows = [{"title": f"T{at}", "abstract": f"{at} <|end|>" + " word" * 40 * (at < 7)} for at in range(30)]
-    data = PairData(path=str(write_rows(tmp_path / "a.jsonl", rows)), max_tokens=32, validation_percent=0, test_percent=0)
+    data = PairData(
+        path=str(write_rows(tmp_path / "a.jsonl", rows)), max_tokens=32, validation_percent=0, test_percent=0
+    )
     data.serve(gpt2)
     assert data.count_cut() == 7
     assert gpt2.backbone.tokenizer.decode(data.pair(9).prompt) == "T9"
@@ -268,7 +287,9 @@ def test_the_commands(trained, models, reviews, tmp_path):
     expected = lit_ctg.load(checkpoint[1]).posterior([row["target"]], [row["source"]]).mean[0]
     np.testing.assert_allclose(first["mean"], expected, atol=1e-4)
     assert first["label"] == "positive"
-    assert "mean width" in cli("graph", "--backbone", models.gpt2, "--text", "A $film$ was", "--output", tmp_path / "a.png")
+    assert "mean width" in cli(
+        "graph", "--backbone", models.gpt2, "--text", "A $film$ was", "--output", tmp_path / "a.png"
+    )
     cli("graph", "--backbone", models.gpt2, "--input", reviews, "--output", tmp_path / "b.png")
     assert all((tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG") for name in "zab")
     assert "Give the checkpoint of a GSPTCVAE" in refusal(
@@ -277,7 +298,14 @@ def test_the_commands(trained, models, reviews, tmp_path):
 
     options = ["--input", pairs, "--other_domain", pairs, "--limit", 6, "--perplexity_model", models.gpt2]
     cli("robustness", *checkpoint, *options, "--output", tmp_path)
-    assert set(json.loads((tmp_path / "report/metrics.json").read_text())) == {"clean", "noisy", "short", "other-domain"}
-    clean, noisy, short = ([row["prompt"] for row in rows_of(tmp_path / f"{name}.jsonl")] for name in ("clean", "noisy", "short"))
+    assert set(json.loads((tmp_path / "report/metrics.json").read_text())) == {
+        "clean",
+        "noisy",
+        "short",
+        "other-domain",
+    }
+    clean, noisy, short = (
+        [row["prompt"] for row in rows_of(tmp_path / f"{name}.jsonl")] for name in ("clean", "noisy", "short")
+    )
     assert clean != noisy
     assert {len(prompt.split()) for prompt in short} == {4}

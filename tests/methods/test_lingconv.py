@@ -57,7 +57,9 @@ def build(models, scale, kind=LingConv, **options):
     torch.manual_seed(0)
     module = kind(backbone=models.t5, **options).place("cpu", "float64")
     module.scale, vectors, ids = scale, module.extractor.vectors(SENTENCES), module.backbone.plain_ids(SENTENCES)
-    pairs = [Example(ids[at][:9], ids[at - gap][4:9], vectors[at], vectors[at - gap]) for at in range(6) for gap in (1, 2)]
+    pairs = [
+        Example(ids[at][:9], ids[at - gap][4:9], vectors[at], vectors[at - gap]) for at in range(6) for gap in (1, 2)
+    ]
     optimizer = torch.optim.Adam([weight for weight in module.parameters() if weight.requires_grad], 0.02)
     for _ in range(40):
         module.predict_texts(module.model, pairs).nats().sum().backward()
@@ -122,14 +124,18 @@ SEARCH = {"quality_control": "search", "good_enough": 0, "max_new_tokens": 10, "
 
 def test_4_and_5_the_batched_search_has_the_published_trace(module, monkeypatch):
     options = SEARCH | {"steps": [30, 1e3, 1e5, 1e8], "search_rounds": 3}
-    monkeypatch.setattr(module.semantic, "log_odds", lambda _, texts: torch.tensor([sum(text) % 5 * 3.0 for text in texts]))
+    monkeypatch.setattr(
+        module.semantic, "log_odds", lambda _, texts: torch.tensor([sum(text) % 5 * 3.0 for text in texts])
+    )
     before = {name: weight.clone() for name, weight in module.state_dict().items()}
     sentences = sentences_of(module, **options)
     with torch.no_grad():
         search.search(module, sentences)
     assert sum(len(sentence.trace) > 1 for sentence in sentences) >= 2
     for sentence in sentences:
-        expected = published_lingconv.quality_control(module, sentence.source, sentence.row.prompt.control, sentence.settings)
+        expected = published_lingconv.quality_control(
+            module, sentence.source, sentence.row.prompt.control, sentence.settings
+        )
         assert [(entry["text"], entry["step"]) for entry in sentence.trace] == expected
         assert (np.diff([entry["error"] for entry in sentence.trace]) < 0).all()
         assert all(entry["same_meaning"] >= 0.9 for entry in sentence.trace[1:])
@@ -212,9 +218,32 @@ def test_hand_counted_attributes(extractor):
     assert [storm[name] for name in NAMES[13:19]] == [1, 3, 3, 2, 1, 1]
     assert [said[name] for name in NAMES[13:19]] == [2, 3, 3, 2, 1, 1]
     assert [bridges[name] for name in NAMES[28:33]] == [1, 0, 0, 1, 1]
-    tagged = [("Dog", "NNS"), ("dog", "NN"), ("be", "VBP"), ("gnaw", "VBG"), ("quickly", "RB"), ("not", "RB"), ("7", "CD"), (".", ".")]
+    tagged = [
+        ("Dog", "NNS"),
+        ("dog", "NN"),
+        ("be", "VBP"),
+        ("gnaw", "VBG"),
+        ("quickly", "RB"),
+        ("not", "RB"),
+        ("7", "CD"),
+        (".", "."),
+    ]
     # Seven words of six types. gnaw and quickly are rare; the lexical words are dog, dog, gnaw and quickly.
-    assert lexical_measures(tagged, {"dog", "be", "not"}, {"quick"}) == [2, 3, 2, 7, 2, 4, 2, 2 / 6, 1, 6 / 7, 1, 0, 1 / 4]
+    assert lexical_measures(tagged, {"dog", "be", "not"}, {"quick"}) == [
+        2,
+        3,
+        2,
+        7,
+        2,
+        4,
+        2,
+        2 / 6,
+        1,
+        6 / 7,
+        1,
+        0,
+        1 / 4,
+    ]
     assert Extractor(Extraction(slot_18="coordinate_phrases"))("I like tea and cake.")[0]["dependent_clauses"] == 1
 
 
@@ -263,7 +292,9 @@ def test_names_numbers_and_negation_are_kept(extractor, text, objection):
 
 
 def test_english_as_people_write_it(extractor):
-    assert tidy("why do n't i like london , really", {"london": "London", "i": "I"}) == "Why don't I like London, really?"
+    assert (
+        tidy("why do n't i like london , really", {"london": "London", "i": "I"}) == "Why don't I like London, really?"
+    )
     assert tidy("it costs $ 5 . that 's a lot", {}) == "It costs $5. That's a lot."
     assert tidy(SENTENCES[3], {}) == SENTENCES[3]
     assert all(map(is_english, SENTENCES))
@@ -304,7 +335,9 @@ def test_selection_returns_the_nearest_faithful_candidate_and_samples_differ(mod
 def test_layout_is_kept_and_a_bad_row_fails_alone(module, monkeypatch):
     scripted(module, monkeypatch, lambda source, _: source.replace("enormous", "big").replace("7", "8"))
     page = "# Enormous news\n\n- The enormous dog ran. It has 7 legs.\n\n  El gato está en la casa.\n"
-    results = module.generate([page, " ", "Der Hund schläft im Garten.", "the word " * 80], level="simpler", candidates=1)
+    results = module.generate(
+        [page, " ", "Der Hund schläft im Garten.", "the word " * 80], level="simpler", candidates=1
+    )
     assert results[0].text == page.replace("enormous", "big")
     reasons = [report["unchanged"] for report in results[0].columns["sentences"]]
     assert reasons[1] is None
@@ -315,7 +348,9 @@ def test_layout_is_kept_and_a_bad_row_fails_alone(module, monkeypatch):
         assert cause in result.error
 
 
-@pytest.mark.parametrize(("kind", "injection"), [(LingConv, "countdown"), (LingConv, "prefix"), (AttributeFudge, "none")])
+@pytest.mark.parametrize(
+    ("kind", "injection"), [(LingConv, "countdown"), (LingConv, "prefix"), (AttributeFudge, "none")]
+)
 def test_the_target_matters_and_the_batch_does_not(models, scale, kind, injection):
     module = build(models, scale, kind, injection=injection)
     options = {"max_new_tokens": 8, "faithful": False, "quality_control": "none", "strength": 5}
@@ -326,7 +361,9 @@ def test_the_target_matters_and_the_batch_does_not(models, scale, kind, injectio
 
 def test_a_checkpoint_holds_its_word_lists_and_its_checkers(models, reviews, tmp_path):
     (ages := tmp_path / "ages.csv").write_text("Word,Age\ncat,3\ncat,5\nsit,2.5\ndog,\n")
-    cli("fit", *tiny_recipe("lingconv/paraphrase", models, reviews, tmp_path / "run", **{"model.extraction.ages": ages}))
+    cli(
+        "fit", *tiny_recipe("lingconv/paraphrase", models, reviews, tmp_path / "run", **{"model.extraction.ages": ages})
+    )
     ages.unlink()
     for stage in ("discriminator", "semantic"):
         own = weights(tmp_path / "run/stages" / stage)
@@ -360,7 +397,15 @@ def test_the_commands(trained, models, reviews, tmp_path):
 
     rows = [{"prompt": SENTENCES[at], "text": SENTENCES[at + 1], "reference": SENTENCES[at + 1]} for at in range(4)]
     judges = ["--bertscore_model", models.encoder, "--bertscore_layer", 1, "--embedding_model", models.encoder]
-    cli("scorecard", *checkpoint, "--input", write_rows(tmp_path / "ours.jsonl", rows), *judges, "--output", tmp_path / "report")
+    cli(
+        "scorecard",
+        *checkpoint,
+        "--input",
+        write_rows(tmp_path / "ours.jsonl", rows),
+        *judges,
+        "--output",
+        tmp_path / "report",
+    )
     found = json.loads((tmp_path / "report/metrics.json").read_text())
     assert found["ours"]["target_error"]["value"] == found["copy"]["source_distance"]["value"] == 0
     assert found["copy"]["target_error"]["value"] == pytest.approx(found["reference"]["source_distance"]["value"])

@@ -68,15 +68,21 @@ class Experiments:
         if not path.exists():
             module, data = lit_ctg.load(checkpoint, dtype="bfloat16"), PairData(path=str(self.data), eval_texts=count)
             data.serve(module)
-            pairs = sorted((pair for batch in data.held_out(self.split) for pair in batch), key=lambda pair: len(pair.text))
-            write_json(path, [row for at in range(0, count, 4) for row in module.likelihoods(pairs[at : at + 4], **options)])
+            pairs = sorted(
+                (pair for batch in data.held_out(self.split) for pair in batch), key=lambda pair: len(pair.text)
+            )
+            write_json(
+                path, [row for at in range(0, count, 4) for row in module.likelihoods(pairs[at : at + 4], **options)]
+            )
         rows = json.loads(path.read_text())
         return {name: np.array([row[name] for row in rows]) for name in rows[0]}
 
     def report(self, name: str, found: dict[str, Any], **more: Any) -> None:
         figures = {key: interval(np.mean, found[key]) for key in ("kl", "own_latent_gain") if key in found}
         for key in (key for key in found if key.endswith("nats")):
-            figures |= {f"{key} per {unit}": interval(perplexity, found[key], found[unit]) for unit in ("tokens", "words")}
+            figures |= {
+                f"{key} per {unit}": interval(perplexity, found[key], found[unit]) for unit in ("tokens", "words")
+            }
         if "shift" in found:
             figures["active_units"] = int((found["shift"].var(axis=0) > 0.01).sum())
         write_json(self.output / name / f"figures-{self.split}.json", figures | more)
@@ -123,7 +129,10 @@ class Experiments:
         judge.fit([row["text"] for row in train], labels := [row["label"] for row in train])
         largest = sorted(set(labels), key=labels.count)[-3:]
         examples = [row for label in largest for row in [row for row in held_out if row["label"] == label][:68]]
-        rows = ({"prompt": NEUTRAL_TITLES[at % 4], "control": row["text"], "aim": row["label"]} for at, row in enumerate(examples))
+        rows = (
+            {"prompt": NEUTRAL_TITLES[at % 4], "control": row["text"], "aim": row["label"]}
+            for at, row in enumerate(examples)
+        )
         folder = self.output / f"steering-{self.split}"
         given = ["--ckpt_path", self.checkpoint, "--input", write_rows(folder / "examples.jsonl", rows)]
         output = generate(folder / "texts.jsonl", *given, "--strength", 0, 1, "--max_new_tokens", 128)
@@ -132,7 +141,9 @@ class Experiments:
         figures, aims = {}, np.array([row["label"] for row in examples])
         for name, texts in (systems | {"the examples": [row["text"] for row in examples]}).items():
             hits = judge.predict(texts) == aims
-            figures[name] = {"all": interval(np.mean, hits)} | {aim: round(hits[aims == aim].mean(), 3) for aim in largest}
+            figures[name] = {"all": interval(np.mean, hits)} | {
+                aim: round(hits[aims == aim].mean(), 3) for aim in largest
+            }
         write_json(folder / "figures.json", figures)
         print(figures, flush=True)
         evaluate(folder, [output], "perplexity,dist_2,length", "--perplexity_model", "openai-community/gpt2")
@@ -140,7 +151,9 @@ class Experiments:
     def short(self) -> None:
         for name, (config, *options) in SHORT_RUNS.items():
             words = ["--stages.words.trainer.max_epochs=1"] * (name == "default" or name.startswith("no-"))
-            checkpoint = self.trained(f"short/{name}", config, SHORT_STEPS, "--trainer.limit_val_batches=0", *options, *words)
+            checkpoint = self.trained(
+                f"short/{name}", config, SHORT_STEPS, "--trainer.limit_val_batches=0", *options, *words
+            )
             probe = {"probe": self.probe(checkpoint, 1500)} if "gspt_cvae" in config else {}
             self.report(f"short/{name}", self.likelihoods(checkpoint, FEW_TEXTS), **probe)
 

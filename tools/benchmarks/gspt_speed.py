@@ -39,7 +39,9 @@ def training(module: Any, data: PairData) -> None:
 
     def stepping(trained: Any) -> Any:
         trained.train().log = trained.log_dict = lambda *_, **__: None
-        optimizer = torch.optim.AdamW([weight for weight in trained.parameters() if weight.requires_grad], 0, fused=True)
+        optimizer = torch.optim.AdamW(
+            [weight for weight in trained.parameters() if weight.requires_grad], 0, fused=True
+        )
 
         def step() -> None:
             with torch.autocast("cpu", torch.bfloat16):
@@ -51,7 +53,10 @@ def training(module: Any, data: PairData) -> None:
 
         return step
 
-    show("A training step", interleaved({"plain": stepping(FineTuned(module.backbone.name)), "lit_ctg": stepping(module)}, 5))
+    show(
+        "A training step",
+        interleaved({"plain": stepping(FineTuned(module.backbone.name)), "lit_ctg": stepping(module)}, 5),
+    )
     module.eval()
 
 

@@ -15,7 +15,9 @@ def decode(module: Any, source: Tensor, aim: Tensor, own: Tensor, limit: int) ->
     encoded = BaseModelOutput(last_hidden_state=model.get_encoder()(inputs_embeds=source[None]).last_hidden_state)
     while len(logits) < limit and not (logits and tokens[-1] == module.end):
         written = module.injector.counts[tokens].sum(dim=0)[None, None]
-        embedded = module.table[tokens[-1:]][None] + module.injector(aim[None], own[None], written, len(logits), module.scale)
+        embedded = module.table[tokens[-1:]][None] + module.injector(
+            aim[None], own[None], written, len(logits), module.scale
+        )
         output = model(encoder_outputs=encoded, decoder_inputs_embeds=embedded, cache=cache, use_cache=True)
         cache = output.cache
         logits.append(output.logits[0, -1])
@@ -25,7 +27,9 @@ def decode(module: Any, source: Tensor, aim: Tensor, own: Tensor, limit: int) ->
 
 def error(module: Any, tokens: list[int], logits: Tensor, aim: Tensor) -> Tensor:
     chances = logits.softmax(dim=1)
-    embedded = (one_hot(torch.tensor(tokens), logits.shape[1]) + chances - chances.detach()) @ module.discriminator.table
+    embedded = (
+        one_hot(torch.tensor(tokens), logits.shape[1]) + chances - chances.detach()
+    ) @ module.discriminator.table
     estimate = module.discriminator.read(embedded[None], torch.ones(1, len(tokens), dtype=torch.bool))[0]
     return (estimate - module.scale(aim)).square().mean()
 

@@ -24,7 +24,9 @@ def interleaved(ways: dict[str, Callable[[], Any]], repeats: int) -> dict[str, f
 
 def show(job: str, seconds: dict[str, float]) -> None:
     first = next(iter(seconds.values()))
-    print(f"{job}:", "; ".join(f"{name} {time:.4g} s ({time / first:.3f}x)" for name, time in seconds.items()), flush=True)
+    print(
+        f"{job}:", "; ".join(f"{name} {time:.4g} s ({time / first:.3f}x)" for name, time in seconds.items()), flush=True
+    )
 
 
 def peak_megabytes(step: Callable[[], Any]) -> float:

@@ -67,13 +67,15 @@ def _is_word(piece: str) -> bool:
     return piece.startswith(" ") and piece[1:].isalpha()
 
 
-def token_values(module: "CriticControl", text: str, prompt: str | list[Any], control: str | None) -> list[Scored]:
+def token_values(
+    module: "CriticControl", text: str, prompt: str | list[Any], control: str | None, truncate: bool
+) -> list[Scored]:
     backbone, view = module.backbone, module.view
     check_unicode(text)
     encoded = backbone.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     if not (new := encoded["input_ids"]):
         return []
-    row = module.rows([prompt], control, strength=1, num_samples=1, max_new_tokens=len(new))[0]
+    row = module.rows([prompt], control, strength=1, num_samples=1, max_new_tokens=len(new), truncate=truncate)[0]
     ids = torch.tensor([row.prompt_ids + new], device=module.device)
     stepper = view.stepper(backbone)
     with inference():

@@ -14,7 +14,7 @@ from lit_ctg.errors import UserError
 from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.files import digest
 from lit_ctg.generation.backbone import LocalBackbone
-from lit_ctg.generation.rows import Messages, Prompt
+from lit_ctg.generation.rows import Messages, Prompt, Result
 from lit_ctg.generation.settings import Settings
 from lit_ctg.generation.siblings import SiblingStepper
 from lit_ctg.methods.critic.decoding import CriticStepper, Steering
@@ -31,12 +31,15 @@ from lit_ctg.models.hardware import Placement, inference
 from lit_ctg.scoring.rewards import Reward
 from lit_ctg.training.module import derived
 from lit_ctg.training.shards import Shard
+from lit_ctg.training.tracking import Bars
 
 
 class CriticControl(Guide):
     """A frozen model samples texts, a reward scores them, and a critic learns to foresee that score."""
 
     training_options = ("fitting",)
+    page = "lit_ctg.methods.critic.page"
+    plot_name = "value_by_token"
     reward: Reward
     reward_bar: Tensor
     reward_spread: Tensor
@@ -92,6 +95,7 @@ class CriticControl(Guide):
         )
         # The paper's targets and clipping come from the critic as it was when the iteration began.
         self.old_critic = deepcopy(self.critic).requires_grad_(False).eval() if fitting.refresh_steps > 1 else None
+        self.watched = ("train/value_loss", *["train/fast_head_loss"] * (critic == "memory"))
         self.register_buffer("reward_bar", torch.tensor(0.0))
         self.register_buffer("reward_spread", torch.tensor(0.0))  # zero until training has seen rollouts
 
@@ -148,9 +152,11 @@ class CriticControl(Guide):
         """Words of one token, from the most favoured to the most avoided, with their mean boost in nats."""
         return word_boosts(self, control)
 
-    def values(self, text: str, prompt: str | Messages = "", control: str | None = None) -> list[Scored]:
+    def values(
+        self, text: str, prompt: str | Messages = "", control: str | None = None, truncate: bool = False
+    ) -> list[Scored]:
         """The text in pieces, each with sigmoid(V) once it has been read."""
-        return token_values(self, text, prompt, control)
+        return token_values(self, text, prompt, control, truncate)
 
     def describe(self, settings: Any) -> dict[str, Any]:
         absolute = [power * settings.exponent for power in settings.powers]
@@ -237,6 +243,11 @@ class CriticControl(Guide):
         losses = self.losses(batch, self.fitting.lam)
         self.log_dict({f"train/{name}_loss": loss for name, loss in losses.items()})
         return torch.stack(list(losses.values())).sum()
+
+    def plot(self, results: list[Result]) -> Bars:
+        first = results[0]
+        values = self.values(first.text, first.prompt, first.control, truncate=True)
+        return {f"{at:03} {token}": value for at, (token, value) in enumerate(values)}
 
     def held_out_loss(self, batch: Rollouts) -> tuple[Tensor, Tensor]:
         """Against the rewards themselves, which the critic cannot move."""

@@ -12,7 +12,7 @@ from lit_ctg.data.pairs import Pair, cut
 from lit_ctg.errors import UserError
 from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.generation.loop import Stepper
-from lit_ctg.generation.rows import Prompt, Row, check_unicode
+from lit_ctg.generation.rows import Prompt, Result, Row, check_unicode
 from lit_ctg.methods.gspt_cvae.decoding import LatentStepper
 from lit_ctg.methods.gspt_cvae.losses import Gaussian, cyclic_beta, importance_nats, kl_divergence
 from lit_ctg.methods.gspt_cvae.networks import Bridge, Latent
@@ -21,6 +21,7 @@ from lit_ctg.methods.gspt_cvae.settings import LatentSettings
 from lit_ctg.methods.gspt_cvae.words import WordModel
 from lit_ctg.models.hardware import inference
 from lit_ctg.training.pair_writer import PairWriter, Scored, Tuning, perplexities
+from lit_ctg.training.tracking import Bars
 
 log = logging.getLogger(__name__)
 ESTIMATORS = {"prior_sample": "prior_nats", "elbo": "nats", "importance_weighted": "importance_nats"}
@@ -33,6 +34,13 @@ class GSPTCVAE(PairWriter):
 
     takes_control = True
     parts = (WordModel,)
+    watched = (
+        *(f"train/{name}" for name in ("loss", "reconstruction", "kl", "beta")),
+        *(f"val/{name}" for name in ("kl", "own_latent_gain", "active_units")),
+        *(f"val/{name}_perplexity_per_token" for name in ("elbo", "prior_sample")),
+    )
+    page = "lit_ctg.methods.gspt_cvae.page"
+    plot_name = "kl_by_dimension"
     generation: LatentSettings
 
     def __init__(
@@ -122,7 +130,9 @@ class GSPTCVAE(PairWriter):
                 row.notes["blend"] = step if settings.blend is None else settings.blend
                 source = source.lerp(examples[settings.towards], row.notes["blend"])
             noise = source.new_tensor(row.random().spawn(1)[0].standard_normal(source.shape[1]))
-            latents.append(Gaussian(row.power * source[0], source[1]).draw(min(1, abs(row.power)) * settings.spread * noise))
+            latents.append(
+                Gaussian(row.power * source[0], source[1]).draw(min(1, abs(row.power)) * settings.spread * noise)
+            )
         return torch.stack(latents)
 
     # Likelihoods
@@ -178,6 +188,13 @@ class GSPTCVAE(PairWriter):
                 scores["own_latent_gain"],
             )
         return scores
+
+    def plot(self, results: list[Result]) -> Bars:
+        pairs = self.as_pairs(
+            [result.columns["reference"] for result in results], [result.context for result in results]
+        )
+        apart = (Gaussian(*(part[..., None] for part in found)) for found in self.distributions(pairs))
+        return {f"{at:03}": nats for at, nats in enumerate(kl_divergence(*apart).mean(dim=0).tolist())}
 
     # Training
 

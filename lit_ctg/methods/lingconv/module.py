@@ -14,7 +14,7 @@ from lit_ctg.evaluation.base import TextMetric
 from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.files import digest
 from lit_ctg.generation.loop import Stepper
-from lit_ctg.generation.rows import Prompt, Row, check_unicode
+from lit_ctg.generation.rows import Prompt, Result, Row, check_unicode
 from lit_ctg.methods.lingconv import paraphrasing
 from lit_ctg.methods.lingconv.attributes import named
 from lit_ctg.methods.lingconv.checkers import FLAN_T5, DiscriminatorTraining, SemanticTraining
@@ -30,6 +30,7 @@ from lit_ctg.models.hardware import inference
 from lit_ctg.models.pretrained import by_length
 from lit_ctg.training.losses import scored_logits
 from lit_ctg.training.pair_writer import PairWriter, Scored, Tuning
+from lit_ctg.training.tracking import Bars
 
 log = logging.getLogger(__name__)
 CHECKED_TOKENS = 2048
@@ -40,6 +41,8 @@ class LingConv(PairWriter):
 
     takes_control = True
     parts = (DiscriminatorTraining, SemanticTraining)
+    page = "lit_ctg.methods.lingconv.page"
+    plot_name = "error_by_attribute"
     generation: ParaphraseSettings
 
     def __init__(
@@ -51,7 +54,7 @@ class LingConv(PairWriter):
         injector_learning_rate: float = 1e-3,
         tuning: Tuning = Tuning(),
         generation: ParaphraseSettings = ParaphraseSettings(),
-        evaluation: Evaluation = Evaluation(metrics=["bleu"]),
+        evaluation: Evaluation = Evaluation(metrics=["bleu", "dist_2"]),
     ) -> None:
         """Configure the method.
 
@@ -120,6 +123,11 @@ class LingConv(PairWriter):
     def make_metrics(self) -> dict[str, TextMetric]:
         return super().make_metrics() | {"attribute_error": AttributeGap(self)}
 
+    def plot(self, results: list[Result]) -> Bars:
+        reports = (report for result in results for report in result.columns.get("sentences", []))
+        errors = [list(report["errors"].values()) for report in reports if "errors" in report]
+        return named(np.square(errors).mean(axis=0)) if errors else {}
+
     def describe(self, settings: Any) -> dict[str, Any]:
         return super().describe(settings) | {"extractor": self.extractor.identity}
 
@@ -140,6 +148,9 @@ class LingConv(PairWriter):
                 "--control must be one sentence, and excludes --targets, --level and --epsilon. Give one aim."
             )
         return []
+
+    def batch_key(self, settings: Any) -> Any:
+        return settings.model_dump(exclude={"targets", "level", "epsilon", "seed", "num_samples"})
 
     def can_stream(self, settings: Any) -> bool:
         return False

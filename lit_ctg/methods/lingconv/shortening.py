@@ -11,7 +11,21 @@ from lit_ctg.methods.lingconv.syntax import SUBJECTS
 OPTIONAL = frozenset({"advmod", "amod", "prep", "advcl", "relcl", "acl", "appos", "parataxis", "npadvmod", "intj"})
 # Without one of these, a sentence would claim something else.
 QUALIFYING = frozenset(
-    ["former", "alleged", "allegedly", "reportedly", "possible", "possibly", "almost", "nearly", "only", "about", "if", "unless", "fake"]
+    [
+        "former",
+        "alleged",
+        "allegedly",
+        "reportedly",
+        "possible",
+        "possibly",
+        "almost",
+        "nearly",
+        "only",
+        "about",
+        "if",
+        "unless",
+        "fake",
+    ]
 )
 FEWEST_TOKENS = 14
 

@@ -77,6 +77,11 @@ def correct(asked: Vectors, bounds: Vectors, given: Collection[int] = range(COUN
     return Target(values, corrections)
 
 
+def stepped(values: Vectors, epsilon: float, scale: Scale) -> Vectors:
+    moved = values + epsilon * scale.array("per_sentence")
+    return np.where(IS_COUNT, moved.round(), moved)
+
+
 def target_for(
     source: Vectors, reference: Vectors | None, settings: ParaphraseSettings, scale: Scale, drawn: int
 ) -> Target:
@@ -92,6 +97,5 @@ def target_for(
         moved = {index(name): source[index(name)] * factor**power for name, factor in SIMPLER.items()}
         return Target(correct(scale.impute(moved, "source", source), bounds, ()).values, [])
     if settings.epsilon is not None:
-        moved_all = source + settings.epsilon * scale.array("per_sentence")
-        return correct(np.where(IS_COUNT, moved_all.round(), moved_all), bounds)
+        return correct(stepped(source, settings.epsilon, scale), bounds)
     return Target(scale.array("bank")[drawn], [])

@@ -9,6 +9,7 @@ from torch import Tensor
 from lit_ctg.errors import UserError
 from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.generation.drafts import Request
+from lit_ctg.generation.rows import Result
 from lit_ctg.methods.scope.data import Pairs, ScopeData
 from lit_ctg.methods.scope.generating import Editing
 from lit_ctg.methods.scope.judging import EditJudge, Memo
@@ -25,6 +26,7 @@ from lit_ctg.scoring.masked import MaskedModel, logits_at
 from lit_ctg.scoring.rewards import Reward
 from lit_ctg.training.module import from_all_processes
 from lit_ctg.training.shards import Shard
+from lit_ctg.training.tracking import Bars
 
 STRIDE, PHASES = 7, 2  # for `dense`, the scorer masks every seventh token at once, in two copies of each pair
 
@@ -33,6 +35,8 @@ class ScoPE(Editing):
     """A backbone writes a block, the editor substitutes tokens in it, and the backbone goes on from the result."""
 
     training_options = ("fitting", "scorer", "classifier", "classifier_label")
+    page = "lit_ctg.methods.scope.page"
+    plot_name = "lexicon"
     is_started: Tensor
 
     def __init__(
@@ -73,6 +77,7 @@ class ScoPE(Editing):
             self.pretrained("classifier", Classifier, classifier)  # it chooses among drafts
         self.model = trainable(self.reads_with).train()
         self.keep = keep_head(self.reads_with.config.hidden_size) if fitting.loss == "dense" else None
+        self.watched += ("train/changed_1", "train/gain_1") * (fitting.loss != "dense")
         self.register_buffer("is_started", torch.tensor(False))
         self.memo: Memo = {}
 
@@ -182,6 +187,13 @@ class ScoPE(Editing):
             self.memo.update(from_all_processes(self.trainer, list(self.learnt.items())))
         self.log("train/loss", loss, prog_bar=True)
         return loss
+
+    def plot(self, results: list[Result]) -> Bars:
+        """The tokens with the highest and the lowest log-odds for the target."""
+        order = self.lexicon.argsort(descending=True).tolist()
+        return {
+            self.reads_with.tokenizer.decode([token]): float(self.lexicon[token]) for token in order[:10] + order[-10:]
+        }
 
     def held_out_loss(self, batch: Pairs) -> tuple[Tensor, int]:
         if self.fitting.loss == "dense":

@@ -14,7 +14,7 @@ from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.files import digest
 from lit_ctg.generation.backbone import LocalBackbone, Snapshot
 from lit_ctg.generation.guided import Guided
-from lit_ctg.generation.rows import Prompt, Row
+from lit_ctg.generation.rows import Prompt, Result, Row
 from lit_ctg.generation.settings import Settings
 from lit_ctg.methods.critic.losses import clipped_value_loss, lambda_returns, masked_mean
 from lit_ctg.methods.critic.networks import MemoryCritic
@@ -28,6 +28,7 @@ from lit_ctg.models.tuned import as_stock, save_stock, trainable
 from lit_ctg.scoring.rewards import Reward
 from lit_ctg.training.controller import Controller
 from lit_ctg.training.module import derived
+from lit_ctg.training.tracking import SAMPLES, Bars
 
 RUNGS = 128
 
@@ -39,7 +40,12 @@ class PPO(Controller):
     kl_weight: Tensor
     ladder: Tensor  # quantiles of the untuned model's rewards; NaN until the first batch
     usual_length: Tensor
-    exports = True
+    exports = trains_on_own_text = True
+    watched = tuple(
+        f"train/{name}"
+        for name in ("reward", "kl", "kl_weight", "dist_2", "tokens", "policy_loss", "value_loss", "clipped_share")
+    )
+    plot_name = "reward_by_sample"
 
     def __init__(
         self,
@@ -188,6 +194,9 @@ class PPO(Controller):
         optimizer.zero_grad()
         clipped = masked_mean(((log_ratios.exp() - 1).abs() > fitting.clip).float(), is_step)
         return {name: loss.detach() for name, loss in losses.items()} | {"clipped_share": clipped}
+
+    def plot(self, results: list[Result]) -> Bars:
+        return {f"{at:02}": reward for at, reward in enumerate(self.scorer(results[:SAMPLES]).tolist())}
 
     def held_out_loss(self, prompts: list[Prompt]) -> tuple[Tensor, int]:
         """The price of the KL less the reward. By reward alone, a model that repeats one phrase would be best."""

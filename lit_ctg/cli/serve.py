@@ -1,0 +1,72 @@
+"""Serve checkpoints: a page for people, and an OpenAI-compatible API under /v1."""
+
+import logging
+import os
+import socket
+
+import lit_ctg
+from lit_ctg.cli.options import Parser, import_plugins, typed
+from lit_ctg.errors import UserError, require
+from lit_ctg.serving.limits import Limits
+
+log = logging.getLogger(__name__)
+KEY_VARIABLE, SHORTEST_KEY = "LIT_CTG_KEY", 16
+
+
+def main(command: str, argv: list[str]) -> None:
+    import_plugins(argv)
+    parser = Parser(command, __doc__)
+    parser.add_argument("--ckpt_path", required=True, metavar="CKPT", nargs="+", action="extend")
+    parser.add_argument("--name", nargs="+", action="extend", help="Each one's model name. Default: its run's name.")
+    parser.add_argument("--host", default="127.0.0.1", help=f"Any but loopback needs a key in ${KEY_VARIABLE}.")
+    parser.add_argument("--port", type=int, default=8000, help="Default: 8000. With 0, any free one.")
+    parser.add_placement()
+    parser.add_plugin()
+    parser.add_options("Limits", Limits)
+    args = parser.parse(argv)
+    limits, key = Limits.checked(**typed(args, Limits.model_fields)), os.environ.get(KEY_VARIABLE)
+    require("fastapi", "serve")
+
+    from lit_ctg.serving.guard import is_loopback
+
+    if (key or not is_loopback(args.host)) and len(key or "") < SHORTEST_KEY:
+        raise UserError(
+            f"Put a secret of {SHORTEST_KEY} or more characters in {KEY_VARIABLE}. Only loopback needs none."
+        )
+    try:
+        family = socket.AF_INET6 if ":" in args.host else socket.AF_INET
+        listener = socket.create_server((args.host, args.port), family=family, backlog=1024)
+    except (OSError, OverflowError) as error:
+        raise UserError(f"Cannot listen on {args.host}, port {args.port}: {error}. Choose another --port.") from None
+    os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"  # parts of Gradio read only this
+    uvicorn, _ = require("uvicorn", "serve"), require("gradio", "serve")
+
+    from lit_ctg.serving.app import build_app, model_names
+    from lit_ctg.serving.engine import Engine
+    from lit_ctg.training.stage import quieten
+
+    quieten()
+    with listener:
+        names = args.name or model_names(args.ckpt_path)
+        if not len(set(names)) == len(names) == len(args.ckpt_path):
+            raise UserError(f"Each checkpoint needs a name of its own, and these are {', '.join(names)}. Give --name.")
+        models = [lit_ctg.load(path, device=args.device, dtype=args.dtype) for path in args.ckpt_path]
+        engine = Engine(dict(zip(names, models, strict=True)), limits)
+        server = uvicorn.Server(
+            uvicorn.Config(build_app(engine, key), log_level="warning", timeout_graceful_shutdown=2)
+        )
+        address = f"http://{f'[{args.host}]' if ':' in args.host else args.host}:{listener.getsockname()[1]}"
+        failures: list[Exception] = []
+
+        def warm_up() -> None:
+            try:
+                engine.warm_up()
+                log.info("The page is %s and the API is %s/v1, with the models: %s", address, address, ", ".join(names))
+            except Exception as error:
+                failures.append(error)
+                server.should_exit = True
+
+        engine.inbox.put(warm_up)
+        server.run([listener])
+    if failures:
+        raise failures[0]

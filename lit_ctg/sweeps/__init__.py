@@ -1,0 +1,1 @@
+"""Searching over a config's values with Optuna."""

@@ -1,0 +1,82 @@
+"""The two reasons to stop a run early: a signal, and gradients that stay non-finite."""
+
+import logging
+import signal
+import threading
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from lit_ctg.errors import UserError
+
+log = logging.getLogger(__name__)
+SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
+PATIENCE, SCALED_PATIENCE = 3, 30  # a float16 loss scale overflows for some steps before it settles
+
+
+class Interruption(Callback):
+    """Notes a signal, so that all processes can save and stop together between two steps.
+
+    Lightning's own handlers talk to the other processes, or write a checkpoint, in the middle of a step.
+    """
+
+    def __init__(self) -> None:
+        self.received = 0
+
+    def on_train_start(self, *_: Any) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number in SIGNALS:  # Lightning puts the earlier handlers back at the end
+                signal.signal(number, self._note)
+
+    on_predict_start = on_train_start
+
+    def _note(self, number: int, _: Any) -> None:
+        if self.received == number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.received = number
+
+    def agreed(self, trainer: Trainer) -> bool:
+        """Whether any process has had a signal. All of them must call this."""
+        return trainer.strategy.reduce_boolean_decision(bool(self.received), all=False)
+
+    def stop(self) -> None:
+        log.info("Stopped. Go on with the same command and --ckpt_path last.")
+        raise SystemExit(128 + (self.received or signal.SIGTERM))
+
+    def stop_if_asked(self, trainer: Trainer) -> None:
+        if self.agreed(trainer):
+            self.stop()
+
+    def on_predict_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        self.stop_if_asked(trainer)
+
+
+class FiniteGradients(Callback):
+    """Skips a step whose gradients are not finite, so the weights always are. DDP gives all processes the same ones."""
+
+    def __init__(self) -> None:
+        self.in_a_row = self.taken = 0
+
+    def on_before_optimizer_step(self, trainer: Trainer, module: LightningModule, optimizer: Any) -> None:
+        gradients = [weight.grad for weight in module.parameters() if weight.grad is not None]
+        if torch.nn.utils.get_total_norm(gradients).isfinite():
+            self.in_a_row, self.taken = 0, self.taken + 1
+            return
+        self.in_a_row += 1
+        is_scaled = getattr(trainer.precision_plugin, "scaler", None) is not None
+        if self.in_a_row >= (SCALED_PATIENCE if is_scaled else PATIENCE):
+            self.refuse(trainer)
+        if not is_scaled:  # a scaler skips the step itself
+            log.warning("Step %s is skipped, as its loss or gradients are not finite.", trainer.global_step)
+            module.zero_grad()
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if self.in_a_row and not self.taken:
+            self.refuse(trainer)
+
+    def refuse(self, trainer: Trainer) -> None:
+        raise UserError(
+            f"The loss or its gradients were not finite for {self.in_a_row} steps, up to step {trainer.global_step}. "
+            "The last good checkpoint is kept. Lower the learning rate, or train in bf16-mixed or 32-true."
+        )
