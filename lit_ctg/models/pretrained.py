@@ -1,5 +1,6 @@
 """A stock Hugging Face model, pinned to a revision and loaded on first use."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -18,6 +19,7 @@ from lit_ctg.models.frozen import can_pack, speed_up, widen_attention
 from lit_ctg.models.hardware import Placement
 
 MODEL_FILES = ("*.safetensors", "*.bin", "config.json", "tokenizer.json")
+_ONE_AT_A_TIME = threading.RLock()  # transformers patches torch's defaults while it loads
 
 
 class Pretrained:
@@ -125,7 +127,7 @@ class Pretrained:
 
     def _open(self, loader: Any, **options: Any) -> Any:
         revision = self.revision
-        with self._loading():
+        with self._loading(), _ONE_AT_A_TIME:
             return loader.from_pretrained(self.name, revision=revision, trust_remote_code=False, **options)
 
     @contextmanager

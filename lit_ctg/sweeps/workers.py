@@ -40,7 +40,7 @@ class Sweep:
 
     def check(self) -> None:
         """Before anything is written."""
-        stages = [parse_stages(self.recipe(values, self.root / "unused")) for values in self.space.ends()][0]
+        stages, *_ = (parse_stages(self.recipe(values, self.root / "unused")) for values in self.space.ends())
         data, module = plan(stages)[-1].record["data"], stages[-1].module
         known = [*module.watched, module.monitor, *(f"val/{name}" for name in getattr(module, "make_metrics", dict)())]
         for name in self.space.objectives.keys() - set(known):

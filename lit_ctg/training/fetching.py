@@ -13,7 +13,7 @@ def fetch(stages: list[Stage]) -> list[str]:
             stage.module.check()
             for model in (*stage.module.needed.values(), *stage.module.helpers):
                 if model.name not in fetched and not model.name.startswith(str(drafts)):
-                    model.load(), model.tokenizer  # noqa: B018
+                    model.load(), model.tokenizer
                     fetched.append(model.name)
             del stage.built
     return fetched

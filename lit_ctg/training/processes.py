@@ -4,6 +4,7 @@ import multiprocessing
 import os
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import wait
+from pathlib import Path
 from typing import Any
 
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
@@ -12,7 +13,7 @@ PRELOADED = ["lit_ctg.training.run"]
 GRACE_SECONDS = 5
 
 
-def _rank(environment: dict[str, str], folder: str, function: Callable[..., Any], *args: Any) -> None:
+def _rank(environment: dict[str, str], folder: Path, function: Callable[..., Any], *args: Any) -> None:
     os.environ.clear()  # the server's is as old as the server
     os.environ.update(environment)
     os.chdir(folder)
@@ -26,12 +27,8 @@ def launch(count: int, function: Callable[..., Any], *args: Any, environment: Ma
     context.set_forkserver_preload(PRELOADED)
     shared = {**os.environ, **(environment or {})}
     shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port())} if count > 1 else {}
-    ranks = [
-        context.Process(
-            target=_rank, args=(shared | ({"LOCAL_RANK": str(rank)} if count > 1 else {}), os.getcwd(), function, *args)
-        )  # noqa: PTH109
-        for rank in range(count)
-    ]
+    environments = [shared | {"LOCAL_RANK": str(rank)} for rank in range(count)] if count > 1 else [shared]
+    ranks = [context.Process(target=_rank, args=(own, Path.cwd(), function, *args)) for own in environments]
     try:
         for rank in ranks:
             rank.start()

@@ -35,7 +35,9 @@ def batches(server, monkeypatch):
     """The batches that the critic is given. The engine waits until the test lets it go."""
     engine, seen, go = server[0], [], threading.Event()
     write = engine.models["critic"].write
-    monkeypatch.setattr(engine.models["critic"], "write", lambda rows, streaming: seen.append(rows) or write(rows, streaming))
+    monkeypatch.setattr(
+        engine.models["critic"], "write", lambda rows, streaming: seen.append(rows) or write(rows, streaming)
+    )
     engine.inbox.put(go.wait)
     yield seen, go
     go.set()
@@ -49,13 +51,19 @@ def test_health_says_when_the_models_are_ready(server, client):
     assert [model.id for model in client.models.list()] == [*CONFIGS, "ling"]
 
 
-@pytest.mark.parametrize(("name", "control"), [("critic", None), ("scope", None), ("gspt", "So dull."), ("ling", "It is.")])
+@pytest.mark.parametrize(
+    ("name", "control"), [("critic", None), ("scope", None), ("gspt", "So dull."), ("ling", "It is.")]
+)
 def test_completions_are_those_of_generate_streamed_or_not(server, client, load, name, control):
     prompts, options = ["The film was good.", "A trip"], {"seed": 3, "strength": 0.7}
-    expected = load(CONFIGS.get(name, "lingconv/paraphrase")).generate(prompts, control, num_samples=2, max_new_tokens=9, **options)
+    expected = load(CONFIGS.get(name, "lingconv/paraphrase")).generate(
+        prompts, control, num_samples=2, max_new_tokens=9, **options
+    )
     request = {"model": name, "prompt": prompts, "n": 2, "max_tokens": 9, "extra_body": options | {"control": control}}
     reply = client.completions.create(**request, frequency_penalty=0)
-    assert [(choice.text, choice.finish_reason) for choice in reply.choices] == [(row.text, row.finish_reason) for row in expected]
+    assert [(choice.text, choice.finish_reason) for choice in reply.choices] == [
+        (row.text, row.finish_reason) for row in expected
+    ]
     *chunks, last = client.completions.create(**request, stream=True, stream_options={"include_usage": True})
     streamed = ["".join(chunk.choices[0].text for chunk in chunks if chunk.choices[0].index == at) for at in range(4)]
     assert streamed == [row.text for row in expected]
@@ -63,12 +71,15 @@ def test_completions_are_those_of_generate_streamed_or_not(server, client, load,
 
 
 def test_chat_usage_and_seeds(server, client, load):
-    messages, local = [{"role": "system", "content": "Be kind."}, {"role": "user", "content": "Hello"}], load("critic/chat")
-    (row,) = local.write(local.rows([messages], max_new_tokens=7, seed=1))
-    reply = client.chat.completions.create(model="chat", messages=messages, max_completion_tokens=7, seed=1)
+    messages, local = (
+        [{"role": "system", "content": "Be kind."}, {"role": "user", "content": "Hello"}],
+        load("critic/chat"),
+    )
+    (row,) = local.write(local.rows([messages], max_new_tokens=7, seed=2))
+    reply = client.chat.completions.create(model="chat", messages=messages, max_completion_tokens=7, seed=2)
     assert (reply.choices[0].message.role, reply.choices[0].message.content) == ("assistant", row.text)
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(row.prompt_ids), len(row.tokens))
-    with client.chat.completions.stream(model="chat", messages=messages, max_tokens=7, seed=1) as stream:
+    with client.chat.completions.stream(model="chat", messages=messages, max_tokens=7, seed=2) as stream:
         assert "".join(event.delta for event in stream if event.type == "content.delta") == row.text
     unseeded = (client.chat.completions.create(model="critic", messages=messages[1:], max_tokens=12) for _ in range(2))
     assert len({reply.choices[0].message.content for reply in unseeded}) == 2
@@ -106,7 +117,10 @@ def test_what_cannot_be_honoured_is_refused_in_the_apis_shape(client, body, stat
 def test_concurrent_requests_share_a_batch_and_keep_their_own_settings(server, client, load, batches):
     (seen, go), options = batches, [{"seed": at, "max_tokens": 4 + at, "temperature": at / 8} for at in range(12)]
     with ThreadPoolExecutor(12) as pool:
-        replies = [pool.submit(client.completions.create, model="critic", prompt=f"The {at}", **own) for at, own in enumerate(options)]
+        replies = [
+            pool.submit(client.completions.create, model="critic", prompt=f"The {at}", **own)
+            for at, own in enumerate(options)
+        ]
         wait_for(lambda: server[0].under_way == 12)
         with pytest.raises(openai.RateLimitError):
             client.completions.create(model="critic", prompt="One too many")
@@ -114,17 +128,26 @@ def test_concurrent_requests_share_a_batch_and_keep_their_own_settings(server, c
     assert list(map(len, seen)) == [12]
     local = load("critic/sentiment")
     for at, reply in enumerate(replies):
-        assert reply.result().choices[0].text == local.generate(f"The {at}", seed=at, max_new_tokens=4 + at, temperature=at / 8)[0].text
+        assert (
+            reply.result().choices[0].text
+            == local.generate(f"The {at}", seed=at, max_new_tokens=4 + at, temperature=at / 8)[0].text
+        )
 
 
 def test_one_requests_failure_touches_no_other(server, client, batches, monkeypatch):
     backbone = server[0].models["critic"].backbone
     decode = backbone.decode
-    monkeypatch.setattr(backbone, "decode", lambda row: 1 / 0 if row.prompt.content == "bad" and row.tokens[2:] else decode(row))
+    monkeypatch.setattr(
+        backbone, "decode", lambda row: 1 / 0 if row.prompt.content == "bad" and row.tokens[2:] else decode(row)
+    )
     request = {"model": "critic", "seed": 0, "max_tokens": 9, "extra_body": {"min_new_tokens": 9}}
     with ThreadPoolExecutor(2) as pool:
         bad = pool.submit(client.completions.create, prompt="bad", **request)
-        good = pool.submit(lambda: [chunk.choices[0].text for chunk in client.completions.create(prompt="good", stream=True, **request)])
+        good = pool.submit(
+            lambda: [
+                chunk.choices[0].text for chunk in client.completions.create(prompt="good", stream=True, **request)
+            ]
+        )
         wait_for(lambda: server[0].under_way == 2)
         batches[1].set()
     assert isinstance(bad.exception(), openai.InternalServerError)
@@ -136,7 +159,9 @@ def test_one_requests_failure_touches_no_other(server, client, batches, monkeypa
 def test_a_client_that_goes_away_stops_its_work(server, stream, monkeypatch):
     (engine, address), rows, has_left = server, [], threading.Event()
     decode = engine.models["critic"].backbone.decode
-    monkeypatch.setattr(engine.models["critic"].backbone, "decode", lambda row: rows.append(row) or (has_left.wait(30) and decode(row)))
+    monkeypatch.setattr(
+        engine.models["critic"].backbone, "decode", lambda row: rows.append(row) or (has_left.wait(30) and decode(row))
+    )
     connection = http.client.HTTPConnection(address.removeprefix("http://"))
     body = {"model": "critic", "prompt": "The", "max_tokens": 80, "min_new_tokens": 80, "stream": stream}
     connection.request("POST", "/v1/completions", json.dumps(body))
@@ -180,7 +205,11 @@ def test_bad_json_and_a_long_chunked_body_are_refused(server):
 def test_the_command_guards_page_and_api_with_one_key(checkpoint, monkeypatch):
     monkeypatch.delenv("LIT_CTG_KEY", raising=False)
     assert "LIT_CTG_KEY" in refusal("serve", "--ckpt_path", checkpoint, "--host", "0.0.0.0")
-    assert model_names(["runs/a/checkpoints/last.ckpt", "runs/a/checkpoints/best.ckpt", "b.ckpt"]) == ["a", "a-best", "b"]
+    assert model_names(["runs/a/checkpoints/last.ckpt", "runs/a/checkpoints/best.ckpt", "b.ckpt"]) == [
+        "a",
+        "a-best",
+        "b",
+    ]
     command = [sys.executable, "-m", "lit_ctg", "serve", "--ckpt_path", checkpoint, "--name", "mine", "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | {"LIT_CTG_KEY": KEY}) as process:
         try:
@@ -190,6 +219,10 @@ def test_the_command_guards_page_and_api_with_one_key(checkpoint, monkeypatch):
                 assert httpx.get(address + path, auth=("anyone", "wrong")).status_code == 401
                 assert httpx.get(address + path, auth=("anyone", KEY)).status_code == 200
             assert httpx.get(f"{address}/config", auth=("", KEY)).json()["analytics_enabled"] is False
-            assert openai.OpenAI(base_url=f"{address}/v1", api_key=KEY).completions.create(model="mine", prompt="A").choices
+            assert (
+                openai.OpenAI(base_url=f"{address}/v1", api_key=KEY)
+                .completions.create(model="mine", prompt="A")
+                .choices
+            )
         finally:
             process.terminate()

@@ -18,17 +18,20 @@ CONFIGS = {
     "fudge": "baselines/fudge",
 }
 MARKUP = "<img src=x onerror=alert(1)> **bold**"
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=6_000)
 
 
 @pytest.fixture(scope="module")
 def page(load):
     models = {name: load(config) for name, config in CONFIGS.items()}
     models["paraphrases"].generation = models["paraphrases"].generation.replace(faithful=False, same_meaning=0)
-    with serving(models) as (_, address), sync_playwright() as playwright:
+    with serving(models) as (engine, address), sync_playwright() as playwright:
+        engine.inbox.put(engine.warm_up)
+        assert engine.is_ready.wait(60)
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page, answered = browser.new_page(viewport={"width": 1400, "height": 1200}), []
         page.on("response", lambda response: answered.append(response.url))
+        page.set_default_timeout(6_000)
         page.goto(address)
         yield page
         assert all(url.startswith((address, "data:", "blob:")) for url in answered)
@@ -54,7 +57,7 @@ def shows(page, label, text):
 
 def test_critics_steer_beside_plain_text(page, trained):
     tab(page, "cheerful + topics")
-    field(page, re.compile("^Topic")).fill("law")
+    field(page, re.compile(r"^\s*Topic")).fill("law")
     field(page, "number input for Strength of cheerful").fill("0.5")
     press(page, "Write")
     panel = lit_ctg.load([trained("critic/sentiment"), trained("critic/topic")], dtype="float64")
@@ -62,7 +65,7 @@ def test_critics_steer_beside_plain_text(page, trained):
     shows(page, "Plain", plain.text)
     shows(page, "Steered", steered.text)
     expect(page.get_by_text(re.compile("^(low|middling|high)$")).first).to_be_visible()
-    field(page, re.compile("^Topic")).fill("")
+    field(page, re.compile(r"^\s*Topic")).fill("")
     press(page, "Write")
     expect(page.get_by_test_id("toast-body")).to_contain_text("topic")
 
@@ -71,7 +74,7 @@ def test_scope_shows_each_block(page, load):
     tab(page, "editor")
     field(page, "Prompt").fill("The film")
     press(page, "Write")
-    shows(page, re.compile("^Text"), load("scope/sentiment").generate("The film")[0].text)
+    shows(page, re.compile(r"^\s*Text"), load("scope/sentiment").generate("The film")[0].text)
     for label in ("Each block as drafted", "Each block as edited"):
         expect(page.locator(".block", has_text=label).last).to_contain_text("2. ")
 
@@ -82,39 +85,41 @@ def test_gspt_samples_between_two_examples(page, load):
     field(page, "Example B").fill("A lovely trip.")
     field(page, "number input for From example A to example B").fill("0.25")
     press(page, "Write")
-    for row in load("gspt_cvae/arxiv").generate("A New Approach", "So dull.", towards="A lovely trip.", blend=0.25, num_samples=3):
+    for row in load("gspt_cvae/arxiv").generate(
+        "A New Approach", "So dull.", towards="A lovely trip.", blend=0.25, num_samples=3
+    ):
         shows(page, f"Sample {row.sample + 1}", row.text)
 
 
 def test_lingconvs_modes_and_tools(page, load):
     def paraphrased(source, control=None, **options):
         results = load("lingconv/paraphrase").generate(source, control, faithful=False, same_meaning=0, **options)
-        shows(page, re.compile(r"^Paraphrase\s*$"), "\n".join(result.text for result in results))
+        shows(page, re.compile(r"^\s*Paraphrase\s*$"), "\n".join(result.text for result in results))
 
     tab(page, "paraphrases")
     field(page, "Examples").click()
     page.get_by_role("option", name="How can I sleep better?").click()
-    shows(page, re.compile("^Source"), "How can I sleep better?")
-    field(page, re.compile("^Source")).fill(MARKUP)
+    shows(page, re.compile(r"^\s*Source"), "How can I sleep better?")
+    field(page, re.compile(r"^\s*Source")).fill(MARKUP)
     press(page, "Change the level")
     paraphrased(MARKUP, level="simpler")
     expect(page.locator(".block", has_text="Words that changed").last).to_contain_text("onerror")
     expect(page.get_by_text("Unique lexical words").locator("visible=true").first).to_be_visible()
     expect(field(page, "trace")).to_have_value(re.compile(r"\[returned, error"))
 
-    field(page, re.compile("^Source")).fill(source := "The film number 3 was good.")
+    field(page, re.compile(r"^\s*Source")).fill(source := "The film number 3 was good.")
     tab(page, "Random")
     press(page, "Paraphrase at random")
     paraphrased(source, num_samples=3)
     tab(page, "Match a sentence")
-    field(page, re.compile("^Reference")).fill("It is.")
+    field(page, re.compile(r"^\s*Reference")).fill("It is.")
     field(page, "Gradient line search").check()
     press(page, "Match it")
     paraphrased(source, "It is.", quality_control="search")
 
     tab(page, "Manual")
     words = field(page, re.compile("^number input for words$"))
-    field(page, re.compile("^Words$")).check()
+    field(page, re.compile(r"^\s*Words\s*$")).check()
     press(page, "Impute the rest")
     expect(field(page, "Stop words")).to_be_checked()
     press(page, "Copy the source's")
@@ -132,7 +137,7 @@ def test_lingconvs_modes_and_tools(page, load):
     field(page, "Approximate").check()
     press(page, "Compute")
     expect(field(page, "Corrections to the sliders")).not_to_have_value(re.compile("characters: 10 became"))
-    field(page, re.compile("^Source")).fill(source := "The trip number 9 was poor.")
+    field(page, re.compile(r"^\s*Source")).fill(source := "The trip number 9 was poor.")
     press(page, "Paraphrase to the sliders")
     expect(page.locator(".block", has_text="Words that changed").last).to_contain_text("trip")
 

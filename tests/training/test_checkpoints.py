@@ -10,7 +10,8 @@ import torch
 import lit_ctg
 from lit_ctg.methods.critic.module import CriticControl
 from lit_ctg.training import checkpoints
-from tests.helpers import cli, refusal, shell, tiny_recipe
+from tests.fixtures.make import written
+from tests.helpers import ROOT, cli, refusal, shell, tiny_recipe
 
 PLUGIN = """
 from lit_ctg.methods.critic.module import CriticControl
@@ -152,3 +153,11 @@ def test_no_address_is_taken_from_a_checkpoint(checkpoint, tmp_path):
     planted = {"metrics": ["preference"], "judge_url": "http://127.0.0.1:1/v1", "judge_key_variable": "HOME"}
     path = edited(checkpoint, tmp_path, lambda content: content["hyper_parameters"]["evaluation"].update(planted))
     assert lit_ctg.load(path).evaluation.judge_url is None
+
+
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("tests/fixtures/format-*/*.ckpt")), ids=lambda path: f"{path.parent.name}/{path.stem}"
+)
+def test_a_released_checkpoint_opens_and_writes_what_it_did(path, monkeypatch):
+    monkeypatch.chdir(path.parent)
+    assert written(path) == json.loads((path.parent / "texts.json").read_text())[path.name]

@@ -25,7 +25,7 @@ from lit_ctg.files import write_json
 from lit_ctg.training.stage import quieten
 from tools.benchmarks.commands import evaluate, fit, generate, write_rows
 
-STEPS, SHORT_STEPS, TEXTS, FEW_TEXTS, PROBED = 300, 30, 200, 24, 4000
+STEPS, SHORT_STEPS, TEXTS, FEW_TEXTS, PROBED = 300, 20, 200, 24, 16_000
 NEUTRAL_TITLES = ("A New Approach", "An Empirical Study", "Towards a Better Method", "Some Recent Results")
 SHORT_RUNS = {
     "fine-tuned": ["baselines/fine-tuned"],
@@ -119,7 +119,7 @@ class Experiments:
             return found.draw(torch.randn(found.mean.shape, generator=random)).numpy(), [row["label"] for row in rows]
 
         probe = LogisticRegression(max_iter=300).fit(*sampled(self.rows("train")[:count]))
-        latents, labels = sampled(self.rows(self.split)[: count // 2])
+        latents, labels = sampled(self.rows(self.split)[:count])
         return interval(np.mean, probe.predict(latents) == labels)
 
     def steering(self) -> None:
@@ -135,9 +135,9 @@ class Experiments:
         )
         folder = self.output / f"steering-{self.split}"
         given = ["--ckpt_path", self.checkpoint, "--input", write_rows(folder / "examples.jsonl", rows)]
-        output = generate(folder / "texts.jsonl", *given, "--strength", 0, 1, "--max_new_tokens", 128)
+        output = generate(folder / "texts.jsonl", *given, "--strength", 0, 1, 2, "--max_new_tokens", 128)
         written = [json.loads(line) for line in output.read_bytes().splitlines()]
-        systems = {f"strength {at}": [row["text"] for row in written if row["strength"] == at] for at in (0, 1)}
+        systems = {f"strength {at}": [row["text"] for row in written if row["strength"] == at] for at in (0, 1, 2)}
         figures, aims = {}, np.array([row["label"] for row in examples])
         for name, texts in (systems | {"the examples": [row["text"] for row in examples]}).items():
             hits = judge.predict(texts) == aims
@@ -146,7 +146,7 @@ class Experiments:
             }
         write_json(folder / "figures.json", figures)
         print(figures, flush=True)
-        evaluate(folder, [output], "perplexity,dist_2,length", "--perplexity_model", "openai-community/gpt2")
+        evaluate(folder, [output], "perplexity,dist_2,length", "--perplexity_model", "distilbert/distilgpt2")
 
     def short(self) -> None:
         for name, (config, *options) in SHORT_RUNS.items():
@@ -154,7 +154,7 @@ class Experiments:
             checkpoint = self.trained(
                 f"short/{name}", config, SHORT_STEPS, "--trainer.limit_val_batches=0", *options, *words
             )
-            probe = {"probe": self.probe(checkpoint, 1500)} if "gspt_cvae" in config else {}
+            probe = {"probe": self.probe(checkpoint, 1000)} if "gspt_cvae" in config else {}
             self.report(f"short/{name}", self.likelihoods(checkpoint, FEW_TEXTS), **probe)
 
 

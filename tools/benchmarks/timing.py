@@ -1,10 +1,12 @@
 """Timing two or more ways of doing one job."""
 
+import mmap
 import platform
 import statistics
 import time
 from collections.abc import Callable
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,6 +36,11 @@ def peak_megabytes(step: Callable[[], Any]) -> float:
         step()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))) / 1e6
+
+
+def resident_megabytes(process: int) -> float:
+    """On Linux."""
+    return int(Path(f"/proc/{process}/statm").read_text().split()[1]) * mmap.PAGESIZE / 1e6
 
 
 def machine() -> str:

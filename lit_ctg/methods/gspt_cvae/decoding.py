@@ -12,7 +12,11 @@ from lit_ctg.methods.gspt_cvae.networks import Bridge
 
 class LatentStepper(ConditionedStepper):
     def __init__(
-        self, backbone: LocalBackbone, bridge: Bridge, words: Tensor | None, draw: Callable[[Sequence[Row]], Tensor]
+        self,
+        backbone: LocalBackbone,
+        bridge: Bridge,
+        words: Tensor | None,
+        draw: Callable[[Sequence[Row]], Tensor],
     ) -> None:
         super().__init__(backbone, self._condition, layers=[-1])
         self.bridge, self.words, self.draw = bridge, words, draw

@@ -26,7 +26,7 @@ from lit_ctg.training.tracking import Bars
 log = logging.getLogger(__name__)
 ESTIMATORS = {"prior_sample": "prior_nats", "elbo": "nats", "importance_weighted": "importance_nats"}
 ALIVE_NATS = 0.5  # the least KL, and the least gain from a text's own latent, that counts as use
-ENCODED_AT_ONCE = 64
+ENCODED_AT_ONCE, EXAMPLE_SPREAD = 64, 0.3
 
 
 class GSPTCVAE(PairWriter):
@@ -129,10 +129,9 @@ class GSPTCVAE(PairWriter):
                 step = row.sample / (settings.num_samples - 1) if settings.num_samples > 1 else 0.5
                 row.notes["blend"] = step if settings.blend is None else settings.blend
                 source = source.lerp(examples[settings.towards], row.notes["blend"])
+            spread = (EXAMPLE_SPREAD if row.prompt.control else 1) if settings.spread is None else settings.spread
             noise = source.new_tensor(row.random().spawn(1)[0].standard_normal(source.shape[1]))
-            latents.append(
-                Gaussian(row.power * source[0], source[1]).draw(min(1, abs(row.power)) * settings.spread * noise)
-            )
+            latents.append(Gaussian(row.power * source[0], source[1]).draw(min(1, abs(row.power)) * spread * noise))
         return torch.stack(latents)
 
     # Likelihoods
@@ -183,7 +182,7 @@ class GSPTCVAE(PairWriter):
         if min(scores["kl"], scores["own_latent_gain"]) < ALIVE_NATS and self.trainer.is_global_zero:
             log.warning(
                 "\nWARNING: THE LATENT IS DEAD. The KL is %.2f nats a text, and a text's own latent gains %.2f over "
-                "another's, so examples will not steer. Train for longer, with the `words` stage and fitting.loss elbo.",
+                "another's, so examples will not steer. Train for longer, with a `words` stage and fitting.loss elbo.",
                 scores["kl"],
                 scores["own_latent_gain"],
             )

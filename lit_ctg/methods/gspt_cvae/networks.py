@@ -93,7 +93,7 @@ class TransformerEncoder(nn.Module):
 
 
 class Head(nn.Module):
-    """An affine map to a Gaussian. Merged vectors differ little between texts, so the `words` stage standardises them."""
+    """An affine map to a Gaussian. Merged vectors differ little, so the `words` stage standardises them."""
 
     centre: Tensor
     variance: Tensor

@@ -10,8 +10,8 @@ class LatentSettings(Settings):
 
     max_new_tokens: int = Field(256, ge=1)
     """The most tokens to write."""
-    spread: float = Field(1, ge=0)
-    """Multiplies the latent's standard deviation. At 0 it is the mean."""
+    spread: float | None = Field(None, ge=0)
+    """Multiplies the latent's standard deviation. By default 1, or 0.3 with an example. At 0 it is the mean."""
     towards: str | None = Field(None, min_length=1)
     """A second example. The samples of a prompt go in equal steps from --control to it."""
     blend: float | None = Field(None, ge=0, le=1)

@@ -74,7 +74,7 @@ class SemanticTraining(Checker):
 
     def losses(self, batch: list[Example]) -> dict[str, Tensor]:
         texts = [example.text for example in batch]
-        others = texts[1:] + [texts[0] if len(texts) > 1 else texts[0][::-1]]
+        others = [*texts[1:], texts[0] if len(texts) > 1 else texts[0][::-1]]
         spliced = [
             [*text[: len(text) // 2], *other[len(other) // 2 :]] for text, other in zip(texts, others, strict=True)
         ]

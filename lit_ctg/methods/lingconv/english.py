@@ -9,8 +9,10 @@ from lit_ctg.errors import require
 from lit_ctg.methods.lingconv.extractor import pipeline
 
 OTHER_LANGUAGES = ("de", "es", "fr", "it", "nl", "pt", "sv", "pl", "tr", "id")
-ASKING = frozenset(
-    "what why how which who whom whose where when is are am was were do does did can could should would will has have".split()  # noqa: SIM905
+ASKING = re.compile(
+    r"(?:^\W*|, )(?:wh(?:at|y|ich|o|om|ose|ere|en)|how|is|are|am|was|were|do|does|did|has|have|can|will|"
+    r"(?:c|sh|w)ould)(?:n't)?\b",
+    re.IGNORECASE,
 )
 # A line goes on into the next where that starts in lower case, or where it is long and ends in mid-sentence.
 BLOCK = re.compile(
@@ -76,8 +78,7 @@ def tidy(text: str, spellings: Mapping[str, str]) -> str:
     text = re.sub(r"[a-z]+", lambda word: spellings.get(word[0], word[0]), re.sub(r'"[" ]*"', '"', text))
     text = re.sub(r"(^\W*|[.?!] )([a-z])", lambda found: found[1] + found[2].upper(), text)
     if not re.search(r"[.?!]\W*$", text):
-        last = re.split(r"[.?!] ", text)[-1]
-        text += "?" if ASKING & {part.lower() for part in re.findall(r"(?:^\W*|, )([A-Za-z]+)", last)} else "."
+        text += "?" if ASKING.search(re.split(r"[.?!] ", text)[-1]) else "."
     return text
 
 

@@ -1,4 +1,4 @@
-"""The paper's measures. Attributes always come from the extractor, never from the discriminator that search optimises."""
+"""The paper's measures. Attributes come from the extractor, never from the discriminator that search optimises."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -41,7 +41,7 @@ def token_counts(backbone: LocalBackbone) -> Tensor:
 
 
 class Injector(nn.Module):
-    """`start` is the paper's. `countdown` tells every position the target, the change, and how much is left to write."""
+    """`start` is the paper's. `countdown` tells every position the target, the change and what is left to write."""
 
     counts: Tensor
     gain: Tensor

@@ -40,7 +40,7 @@ class Scale(nn.Module):
         found = {
             "mean": sources.mean(axis=0),
             "deviation": deviation,
-            "bounds": np.percentile(sources, [0.1, 99.9], axis=0),
+            "bounds": np.percentile(np.concatenate([sources, targets]), [0.1, 99.9], axis=0),
             "per_sentence": sentences @ normal / len(normal) * deviation / deviation[index("sentences")]
             if sentences.any()
             else sources.mean(axis=0),

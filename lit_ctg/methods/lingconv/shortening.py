@@ -1,5 +1,6 @@
 """Shorter versions of a sentence, by rule. Paraphrase corpora have too few to learn from."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -10,23 +11,7 @@ from lit_ctg.methods.lingconv.syntax import SUBJECTS
 
 OPTIONAL = frozenset({"advmod", "amod", "prep", "advcl", "relcl", "acl", "appos", "parataxis", "npadvmod", "intj"})
 # Without one of these, a sentence would claim something else.
-QUALIFYING = frozenset(
-    [
-        "former",
-        "alleged",
-        "allegedly",
-        "reportedly",
-        "possible",
-        "possibly",
-        "almost",
-        "nearly",
-        "only",
-        "about",
-        "if",
-        "unless",
-        "fake",
-    ]
-)
+QUALIFYING = re.compile(r"\b(?:former|alleged|reportedly|possibl|almost|nearly|only|about|if\b|unless|fake)", re.I)
 FEWEST_TOKENS = 14
 
 
@@ -58,7 +43,7 @@ def _is_optional(token: Any, span: Any) -> bool:
     is_bound = token.dep_ == "prep" and (
         token.lower_ in ("of", "to", "as", "than") or (token.i == token.head.i + 1 and token.head.pos_ != "NOUN")
     )
-    is_bound |= any(part.lower_ in QUALIFYING for part in span) or (
+    is_bound |= bool(QUALIFYING.search(span.text)) or (
         span.start > 0 and token.doc[span.start - 1].lower_ in ("a", "an", "(")
     )
     is_joined = any(edge.tag_ == "HYPH" for edge in token.doc[max(0, span.start - 1) : span.end + 1])

@@ -55,6 +55,5 @@ def main(command: str, argv: list[str]) -> None:
             draw_degrees(figure, {value: build_graph(*nodes, value, network.widest) for value in nearby}, threshold)
         else:
             draw_graph(figure, graph, backbone.tokenizer.batch_decode([[token] for token in ids[0]]))
-    print(
-        f"Threshold {threshold:.3f}: mean width {graph.widths.float().mean():.1f}, mean degree {graph.degrees().float().mean():.1f}"
-    )
+    width, degree = graph.widths.float().mean(), graph.degrees().float().mean()
+    print(f"Threshold {threshold:.3f}: mean width {width:.1f}, mean degree {degree:.1f}")
