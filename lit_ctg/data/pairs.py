@@ -100,15 +100,17 @@ class PairData(CorpusData):
     def gather(self, rows: Sequence[int] | Any) -> Any:
         return [self.pair(row) for row in rows]
 
+    @cached_property
+    def training_lengths(self) -> Any:
+        return sum(column.lengths()[self.corpus.split("train")] for column in self.tokens.values())
+
     def train_dataloader(self) -> TrainingBatches[Any]:
         rows = self.corpus.split("train")
-        lengths: Any = sum(column.lengths()[rows] for column in self.tokens.values())
-        return TrainingBatches(rows, self.gather, self.batch_size, self.seed, lengths)
+        return TrainingBatches(rows, self.gather, self.batch_size, self.seed, self.training_lengths)
 
     def count_cut(self) -> int:
         """Say how many training pairs are too long."""
-        rows = self.corpus.split("train")
-        count = int((sum(column.lengths()[rows] for column in self.tokens.values()) + MARKERS > self.max_tokens).sum())
+        count = int((self.training_lengths + MARKERS > self.max_tokens).sum())
         self.report_long(count, "cut to")
         return count
 

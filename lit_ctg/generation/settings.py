@@ -1,6 +1,6 @@
 """The options of `generate`, shared by the shell and Python."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
@@ -14,6 +14,8 @@ OPERATIONAL = ("api_key_variable", "api_concurrency", "api_timeout", "api_retrie
 
 class Settings(Options):
     """How to generate. A method subclasses this in its own `settings.py` to add options."""
+
+    costly: ClassVar[tuple[str, ...]] = ()  # options that multiply the work, which a server's clients may not set
 
     max_new_tokens: int = Field(25, ge=1)
     """The most tokens to write."""

@@ -100,7 +100,7 @@ class Reply:
         self.latest[piece.index] = piece
         if result.error:
             raise RefusalError(result.error, 422)
-        choice = {"index": piece.index, "finish_reason": result.finish_reason, "logprobs": None}
+        choice: dict[str, Any] = {"index": piece.index, "finish_reason": result.finish_reason, "logprobs": None}
         choice |= {"details": result.columns} if result.finish_reason and result.columns else {}
         if not self.is_chat:
             return choice | {"text": result.text}

@@ -22,7 +22,8 @@ log = logging.getLogger(__name__)
 Value = TypeVar("Value")
 # A batch starts once no request has come for LULL seconds. While others run, requests wait PATIENCE for company.
 LULL, PATIENCE, TURN, MOST_BATCHES = 0.02, 0.4, 0.05, 4
-SERVERS_OWN = {"batch_size", *ApiSettings.own_fields()}  # so a request cannot name an address or a key
+STRONGEST = 10
+SERVERS_OWN = {"batch_size", "strength_unit", *ApiSettings.own_fields()}  # so a request cannot name an address or a key
 
 
 @dataclass
@@ -90,7 +91,7 @@ class Engine:
             )
 
     def _check(self, controller: Controller, prompts: Sequence[Prompt], options: dict[str, Any]) -> dict[str, Any]:
-        for name in options.keys() & SERVERS_OWN:
+        for name in options.keys() & {*SERVERS_OWN, *controller.generation.costly}:
             raise RefusalError(f"A request cannot set {name}. Leave it out.", param=name)
         self.check_length(*(part for prompt in prompts for part in (prompt.content, prompt.control)), *options.values())
         limits, usual = self.limits, controller.generation
@@ -101,6 +102,8 @@ class Engine:
         settings = usual.replace(**options)
         if settings.max_new_tokens > limits.max_new_tokens:
             raise RefusalError(f"Ask for at most {limits.max_new_tokens} new tokens.", param="max_tokens")
+        if max(map(abs, settings.strength)) > STRONGEST:  # for some methods it counts drafts or rounds
+            raise RefusalError(f"Ask for a strength within {STRONGEST}.", param="strength")
         if not 0 < len(prompts) * settings.num_samples * len(settings.strength) <= limits.max_texts:
             raise RefusalError(f"Ask for 1 to {limits.max_texts} texts at once.", param="n")
         if self.under_way >= limits.max_queue:

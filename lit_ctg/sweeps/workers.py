@@ -96,7 +96,7 @@ class Sweep:
             return self._finish(trial, {"error": str(error)})
         *keys, weights = _keys(stages)
         twins = (other for other in trial.study.trials if other.values and other.user_attrs.get("weights") == weights)
-        twin = next((other.user_attrs for other in twins if other.state.name == "COMPLETE"), {})
+        twin: Any = next((other.user_attrs for other in twins if other.state.name == "COMPLETE"), {})
         trial.set_user_attr("weights", weights)
         trial.set_user_attr(
             "checkpoint", twin.get("checkpoint") or str(folder.relative_to(self.root) / "checkpoints/last.ckpt")

@@ -24,7 +24,7 @@ from lit_ctg.training.recipe import Recipe
 from lit_ctg.training.saving import Checkpointer
 from lit_ctg.training.stage import Stage, parse_stages
 from lit_ctg.training.stopping import FiniteGradients, Interruption
-from lit_ctg.training.tracking import Throughput, wandb_loggers
+from lit_ctg.training.tracking import Throughput, check_login, wandb_loggers
 
 log = logging.getLogger(__name__)
 say = rank_zero_only(log.info)
@@ -72,6 +72,7 @@ def fit(
     if given:
         checkpoints.load_weights(stages[-1].module, checkpoints.read(given))
         steps[-1].action = "resume"
+    check_login(stages)
     config = dump(stages)
     for number, step in enumerate(steps, start=1):
         note = {"skip": "done already", "resume": "resuming", "redo": f"again, as {step.reason}"}.get(step.action)

@@ -29,7 +29,8 @@ class Interruption(Callback):
             for number in SIGNALS:  # Lightning puts the earlier handlers back at the end
                 signal.signal(number, self._note)
 
-    on_predict_start = on_train_start
+    def on_predict_start(self, *_: Any) -> None:
+        self.on_train_start()
 
     def _note(self, number: int, _: Any) -> None:
         if self.received == number == signal.SIGINT:

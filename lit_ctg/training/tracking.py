@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.utilities import rank_zero_only
 
 from lit_ctg.errors import UserError, first_line
 from lit_ctg.files import write_json, write_text
@@ -40,7 +41,6 @@ class WandbRun(WandbLogger):
     def __init__(self, tracking: Tracking, mode: str, stage: Any, resumes: bool) -> None:
         import wandb
 
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # read by W&B's own process
         self.record = stage.folder / "wandb-id"
         stored = self.record.read_text() if resumes and self.record.exists() else None
         super().__init__(
@@ -60,12 +60,23 @@ class WandbRun(WandbLogger):
         )
 
     def log_hyperparams(self, params: Any) -> None:
-        """The stage's whole config is logged already. This is the first call, and so starts the run."""
+        """The stage's whole config is logged already. This is called once the stage's folder is ready."""
+        rank_zero_only(write_text)(self.record, str(self.version))
+
+
+def mode_of(stage: Any) -> str:
+    return stage.config["tracking"]["mode"] or os.environ.get("WANDB_MODE") or ("online" if agent_run() else "offline")
+
+
+@rank_zero_only
+def check_login(stages: Sequence[Any]) -> None:
+    """Before a long stage of sampling, and not after it."""
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # read by W&B's own process
+    if "online" in map(mode_of, stages):
         import wandb
 
         try:
-            if isinstance(self.experiment, wandb.Run):  # on the first process alone
-                write_text(self.record, self.experiment.id)
+            wandb.login()
         except wandb.Error as error:
             raise UserError(f"W&B: {first_line(error)} Run `wandb login`, or set --tracking.mode offline.") from None
 
@@ -73,8 +84,7 @@ class WandbRun(WandbLogger):
 @contextmanager
 def wandb_loggers(stage: Any, resumes: bool, is_last: bool) -> Iterator[list[WandbRun]]:
     """A W&B sweep's agent expects one run, which the last stage takes."""
-    tracking: Tracking = stage.built.tracking
-    mode = tracking.mode or os.environ.get("WANDB_MODE") or ("online" if agent_run() else "offline")
+    tracking, mode = stage.built.tracking, mode_of(stage)
     if mode == "disabled" or (agent_run() and not is_last):
         yield []
         return

@@ -94,6 +94,8 @@ def test_chat_usage_and_seeds(server, client, load):
         ({"presence_penalty": 0.5}, 400, "presence_penalty"),
         ({"backbone": "gpt2"}, 400, "backbone"),
         ({"model": "scope", "api_url": "http://127.0.0.1:9/v1"}, 400, "api_url"),
+        ({"model": "scope", "rounds": 10**9}, 400, "cannot set rounds"),
+        ({"strength": 1e9}, 400, "within 10"),
         ({"control": "space"}, 400, "takes no control"),
         ({"temperature": -1}, 400, "temperature"),
         ({"max_tokens": 81}, 400, "at most 80"),

@@ -11,7 +11,7 @@ from wandb.sdk.launch.sweeps.utils import create_sweep_command, create_sweep_com
 import lit_ctg
 from lit_ctg.training.dashboards import workspace
 from lit_ctg.training.recipe import read_yaml, shipped_configs
-from tests.helpers import CrashError, cli, logged, refusal, tiny_recipe
+from tests.helpers import CrashError, cli, logged, ranks, refusal, tiny_recipe
 
 BLOCK, HEADER, ENDS = 32768, 7, (1, 4)  # LevelDB's log format, in which a record is whole or ends at these kinds
 
@@ -87,6 +87,13 @@ def test_a_resumed_run_goes_on_with_the_same_wandb_run(models, reviews, tmp_path
     assert len({run.name.rpartition("-")[2] for run in runs}) == 1
     steps = [row["trainer/global_step"] for run in runs for row in history(run) if "train/loss" in row]
     assert steps == list(range(len(steps))) != []
+
+
+def test_going_online_with_no_key_is_refused_before_any_work(models, reviews, tmp_path, monkeypatch):
+    monkeypatch.delenv("WANDB_API_KEY", raising=False)
+    args = tiny_recipe("critic/sentiment", models, reviews, tmp_path / "run", **{"tracking.mode": "online"})
+    assert ranks(1, "fit", *args, WANDB_BASE_URL="http://127.0.0.1:9", NETRC=str(tmp_path / "none")) == 2
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_dashboard_needs_an_entity(models):

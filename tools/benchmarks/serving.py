@@ -111,9 +111,8 @@ def main() -> None:
             }
             print(machine())
             for name, seconds in interleaved(ways, 3).items():
-                print(
-                    f"{name}: {TOKENS * ROUNDS * (1 if name == 'one client' else CLIENTS) / seconds:.0f} tokens a second"
-                )
+                texts = ROUNDS if name == "one client" else ROUNDS * CLIENTS
+                print(f"{name}: {TOKENS * texts / seconds:.0f} tokens a second")
             cases = []
             for at, prompt in enumerate(prompts[:23]):
                 options, tokens = {"seed": at, "temperature": at % 3 / 2}, 2 + at % 5

@@ -12,6 +12,8 @@ DEFAULT_CANDIDATES = {"fast": 1000, "exact": 10}
 class CriticSettings(Settings):
     """How a critic steers."""
 
+    costly = ("rule", "candidates")
+
     rule: Literal["fast", "exact"] = "fast"
     """`fast` scores the candidates from the current state. `exact` runs the backbone on each, as the paper does."""
     candidates: int | None = Field(None, ge=0)

@@ -166,10 +166,11 @@ class ParaphraseData(PairData):
         return drawn
 
     def gather(self, pairs: Sequence[Any] | Any) -> list[Example]:
-        sides = [self.backbone.plain_ids([self.texts[number] for number in pair]) for pair in pairs]
-        return [
-            Example(*map(np.array, ids), *self.attributes[list(pair)]) for ids, pair in zip(sides, pairs, strict=True)
-        ]  # type: ignore[call-arg]
+        examples = []
+        for source, target in pairs:
+            prompt, text = map(np.array, self.backbone.plain_ids([self.texts[source], self.texts[target]]))
+            examples.append(Example(prompt, text, self.attributes[source], self.attributes[target]))
+        return examples
 
     def train_dataloader(self) -> TrainingBatches[Any]:
         pairs = self.training_pairs
@@ -196,7 +197,7 @@ def augmented(pairs: Pairs, random: np.random.Generator) -> Pairs:
 def _kin(pairs: Pairs, texts: Sequence[str], sentences: Any, count: int, random: np.random.Generator) -> Any:
     """[sentences, count] random sentences that a chain of pairs leads to from each."""
     first: dict[str, int] = {}
-    same = np.array([first.setdefault(texts[number], number) for number in pairs.flat])
+    same = np.array([first.setdefault(texts[number], number) for number in pairs.ravel().tolist()])
     edges = np.concatenate([pairs, np.column_stack([pairs.ravel(), same])]).T
     family = connected_components(coo_array((np.ones(edges.shape[1]), edges), shape=(len(texts),) * 2), False)[1]
     members = np.array(list(first.values()))

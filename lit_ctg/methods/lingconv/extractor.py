@@ -136,7 +136,7 @@ def _read_lists(options: Extraction) -> dict[str, Any]:
         listed = (line.split()[0].lower() for line in lines(Path(options.common_words), None) if line.strip())
         lists["common_words"] = list(dict.fromkeys(listed))[:COMMON_LEMMAS]
     if options.ages:
-        senses = defaultdict(list)
+        senses: dict[str, list[float]] = defaultdict(list)
         for record in Reader(options.ages, Reading(header=True)):
             cells = {name.lower(): value for name, value in record.values.items()}
             try:

@@ -98,7 +98,8 @@ def _tab(engine: Engine, module: Any) -> None:
             examples = gr.Dropdown(EXAMPLES, value=None, label="Examples")
             examples.input(None, examples, source, js="(text) => text")
             ways = [("Choose among candidates", "select"), ("Gradient line search", "search"), ("None", "none")]
-            quality, modes = gr.Radio(ways, value=module.generation.quality_control, label="Quality control"), []
+            quality = gr.Radio(ways, value=module.generation.quality_control, label="Quality control")
+            modes: list[tuple[Any, Any, list[Any]]] = []  # each one's button, function and own inputs
             with gr.Tab("Simpler or harder"):
                 level = gr.Radio(["simpler", "harder"], value="simpler", label="Reading level")
                 modes.append((gr.Button("Change the level", variant="primary"), levelled, [level]))

@@ -13,6 +13,8 @@ from lit_ctg.methods.lingconv.attributes import NAMES, index
 class ParaphraseSettings(Settings):
     """What LingConv aims at. --control is a reference sentence. With no aim given, each sample's is random."""
 
+    costly = ("candidates", "steps", "search_rounds")
+
     max_new_tokens: int = Field(128, ge=1)
     """The most tokens to write for each sentence."""
     temperature: float = Field(0.0, ge=0)

@@ -30,7 +30,13 @@ def _marked(blocks: list[dict[str, list[str]]], side: str) -> list[tuple[str, st
 
 def _tab(engine: Engine, editor: Any) -> None:
     async def write(prompt: str, strength: float, tokens: int, seed: int) -> AsyncIterator[Any]:
-        options = {"strength": strength, "max_new_tokens": tokens, "seed": seed, "num_samples": 1, "show_edits": True}
+        options: dict[str, Any] = {
+            "strength": strength,
+            "max_new_tokens": tokens,
+            "seed": seed,
+            "num_samples": 1,
+            "show_edits": True,
+        }
         async for (result,) in growing(engine, editor, prompt, **options):
             blocks = list(result.columns.get("blocks", []))
             yield result.text, _marked(blocks, "drafted"), _marked(blocks, "edited")

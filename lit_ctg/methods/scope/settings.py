@@ -10,6 +10,8 @@ from lit_ctg.generation.settings import ApiSettings, MixSettings
 class ScopeSettings(ApiSettings, MixSettings):
     """How an editor steers."""
 
+    costly = ("block_size", "rounds", "drafts", "edits", "editor_context")
+
     max_new_tokens: int = Field(128, ge=1)
     """The most tokens to write, by the editor's count."""
     block_size: int = Field(16, ge=1, le=128)

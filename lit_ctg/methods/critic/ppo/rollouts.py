@@ -96,7 +96,7 @@ def experience(policy: LocalBackbone, backbone: LocalBackbone, view: View, rows:
 
 def token_log_probabilities(model: Any, backbone: LocalBackbone, rows: Sequence[Row]) -> Tensor:
     """[N, T] of the rows' new tokens at their temperature, with gradients."""
-    settings, found = rows[0].settings, {}
+    settings, found = rows[0].settings, dict[int, Tensor]()
     lengths = [len(row.prompt_ids) + len(row.tokens) for row in rows]
     for group in by_length(lengths, len(rows), CPU_TOKENS if model.device.type == "cpu" else BATCH_TOKENS):
         # Padding is on the right, where causal attention never looks.

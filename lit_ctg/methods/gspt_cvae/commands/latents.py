@@ -3,6 +3,7 @@
 import json
 import logging
 from pathlib import Path
+from typing import Any
 
 from lit_ctg.cli.options import Parser, import_plugins, typed
 from lit_ctg.data.source import Reading
@@ -33,7 +34,9 @@ def main(command: str, argv: list[str]) -> None:
 
     reader = Reader(args.input, Reading.checked(**typed(args, Reading.model_fields)))
     role = reader.roles.need("text", "target")
-    rows = [{"id": at} | record.values for at, record in enumerate(reader) if record.values.get(role)]
+    rows: list[dict[str, Any]] = [
+        {"id": at} | record.values for at, record in enumerate(reader) if record.values.get(role)
+    ]
     if len(rows) < (4 if args.plot else 1):
         raise UserError(f"{args.input} has {len(rows)} texts. Give more: a plot needs four.")
     if args.plot:
@@ -41,7 +44,7 @@ def main(command: str, argv: list[str]) -> None:
         require("sklearn", "evaluate")
     module = GSPTCVAE.open(args.ckpt_path, args.device, args.dtype)
     found = module.posterior(
-        [row[role] for row in rows], [row.get("prompt") or row.get("source") or "" for row in rows]
+        [row[role] for row in rows], [row.get("prompt") or row.get("source") or row.get("title") or "" for row in rows]
     )
     if args.output:
         latents = zip(rows, found.mean.tolist(), found.log_variance.tolist(), strict=True)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from lit_ctg.cli.evaluate import check_report_folder, systems_parser
 from lit_ctg.cli.options import typed
@@ -39,7 +40,10 @@ def main(command: str, argv: list[str]) -> None:
     for result in (result for system in systems for result in system.results):
         result.prompt = tidy(result.context, module.spellings)
     rows = systems[0].results
-    fixed = {"copy": [row.context for row in rows], "reference": [row.columns.get("reference") for row in rows]}
+    fixed: dict[str, list[Any]] = {
+        "copy": [row.context for row in rows],
+        "reference": [row.columns.get("reference") for row in rows],
+    }
     for name, texts in reversed(fixed.items()):
         if all(isinstance(text, str) for text in texts) and name not in {system.name for system in systems}:
             results = [
