@@ -38,6 +38,12 @@ class Checkpointer(Checkpoint):
         if self.best.exists():  # it may be newer than the checkpoint that was resumed
             self.best_score = read(self.best)["callbacks"][self.state_key]["best_score"]
 
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        # Resumed on an epoch's last batch, Lightning does not count the next epoch as started. It would then take a
+        # checkpoint of that epoch for one between two epochs, and start its data afresh.
+        for epochs in (trainer.fit_loop.epoch_progress.total, trainer.fit_loop.epoch_progress.current):
+            epochs.ready = epochs.started = epochs.processed + 1  # type: ignore[attr-defined]
+
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         step, interval = trainer.global_step, self.saving.every_n_train_steps
         if step == self.seen_step:  # gradients are accumulating, and a checkpoint would lose them

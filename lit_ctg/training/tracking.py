@@ -58,6 +58,7 @@ class WandbRun(WandbLogger):
                 silent=mode == "offline", console="off", disable_git=True, x_save_requirements=False
             ),
         )
+        del self._wandb_init["anonymous"]  # W&B warns that it is obsolete
 
     def log_hyperparams(self, params: Any) -> None:
         """The stage's whole config is logged already. This is called once the stage's folder is ready."""

@@ -296,6 +296,7 @@ def test_english_as_people_write_it(extractor):
         tidy("why do n't i like london , really", {"london": "London", "i": "I"}) == "Why don't I like London, really?"
     )
     assert tidy("it costs $ 5 . that 's a lot", {}) == "It costs $5. That's a lot."
+    assert tidy("tea -lrb- green -rrb- is good", {}) == "Tea (green) is good."
     assert tidy(SENTENCES[3], {}) == SENTENCES[3]
     assert all(map(is_english, SENTENCES))
     assert not any(map(is_english, ["El gato está en la casa.", "Der Hund schläft im Garten.", "Привет, мир"]))

@@ -24,7 +24,7 @@ from lit_ctg.methods.lingconv.options import Extraction
 from lit_ctg.training.stage import quieten
 from tools.benchmarks.commands import BFLOAT16, fit, generate, lit_ctg, write_rows
 
-STEPS, BASELINE_EXAMPLES = 1100, 4000
+STEPS, BASELINE_EXAMPLES = 1100, 3200
 L2SCA = {"W": 3, "S": 13, "VP": 14, "C": 15, "T": 16, "CT": 17, "DC": 18, "CN": 19}
 LCA = "swordtypes lextypes slextypes wordtokens swordtokens lextokens slextokens LS2 VS1 TTR VV1 AdjV AdvV"
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -76,7 +76,9 @@ class Experiments:
         }
 
     def rows(self, targets: str) -> list[dict[str, Any]]:
-        pairs = read(self.data / "paraphrases" / f"{self.split}.jsonl.gz")[: self.count]
+        pairs = read(self.data / "paraphrases" / f"{self.split}.jsonl.gz")[
+            : self.count if targets == "shuffled" else self.count // 2
+        ]
         sources, references = (
             [tidy(pair[role], self.module.spellings) for pair in pairs] for role in ("source", "target")
         )
@@ -103,11 +105,11 @@ class Experiments:
             (row | {"text": reply["text"]} for row, reply in zip(rows, written(replies), strict=True)),
         )
 
-    def table(self, with_baselines: bool = True, targets: tuple[str, ...] = ("shuffled", "true")) -> None:
+    def table(self) -> None:
         """No system but the default is held to the rules of faithfulness."""
         one_pass = [*self.default, "--quality_control", "none"]
-        systems = (self.baselines() if with_baselines else {}) | {"one-pass": one_pass}
-        for kind in targets:
+        systems = self.baselines() | {"one-pass": one_pass}
+        for kind in ("shuffled", "true"):
             folder, rows = self.output / f"{self.split}-{kind}", self.rows(kind)
             shared = [
                 "--input",
@@ -123,7 +125,7 @@ class Experiments:
             ]
             files += [
                 generate(folder / "default.jsonl", *self.default, *shared),
-                *([self.chat(rows, folder)] if with_baselines else []),
+                self.chat(rows, folder),
             ]
             lit_ctg("scorecard", *self.default, *BFLOAT16, "--input", *files, "--output", folder / "report")
 
@@ -154,9 +156,9 @@ class Experiments:
         print("Unchanged:", np.mean([row["unchanged"] > 0 for row in written(output)]))
 
     def imputation(self) -> None:
-        scale, rows, random = self.module.scale, self.rows("true"), np.random.default_rng(0)
+        scale, rows, random = self.module.scale, self.rows("shuffled"), np.random.default_rng(0)
         sources, targets = (
-            self.module.extractor.vectors([row[role] for row in rows]) for role in ("prompt", "control")
+            self.module.extractor.vectors([row[role] for row in rows]) for role in ("prompt", "reference")
         )
         for share in (0.2, 0.4, 0.6, 0.8):
             errors = defaultdict(list)

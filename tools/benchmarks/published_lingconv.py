@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 from transformers.modeling_outputs import BaseModelOutput
 
+from lit_ctg.methods.lingconv.english import untokenised
+
 
 def decode(module: Any, source: Tensor, aim: Tensor, own: Tensor, limit: int) -> tuple[list[int], Tensor]:
     """Greedy tokens and their logits, from a source's embeddings [P, D]."""
@@ -41,7 +43,7 @@ def quality_control(module: Any, text: str, reference: str, settings: Any) -> li
 
     def spelled(tokens: list[int]) -> str:
         found = module.backbone.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        return found.rstrip("\ufffd").strip()
+        return untokenised(found.rstrip("\ufffd"))
 
     while True:
         source = source.detach().requires_grad_()

@@ -22,6 +22,8 @@ BLOCK = re.compile(
 )
 SPACING = (
     (r"`` ?| ?''", '"'),
+    (r"(?i)-l[rs]b-", "("),
+    (r"(?i)-r[rs]b-", ")"),
     (r"\b(ca|wo) n't", r"\1n't"),
     (r" (n't|'(?:s|m|re|ve|ll|d))\b", r"\1"),
     (r" ([,.;:?!%)\]])(?=\s|$|[\"),.])", r"\1"),
@@ -68,11 +70,16 @@ def is_english(text: str) -> bool:
     return all(zipf(language) < english + 3 for language in OTHER_LANGUAGES)
 
 
-def tidy(text: str, spellings: Mapping[str, str]) -> str:
-    """Ordinary spacing, capitals and end marks for tokenised or lower-cased text. `spellings` has the usual names."""
+def untokenised(text: str) -> str:
     text = " ".join(text.split())
     for pattern, replacement in SPACING:
         text = re.sub(pattern, replacement, text)
+    return text
+
+
+def tidy(text: str, spellings: Mapping[str, str]) -> str:
+    """Ordinary spacing, capitals and end marks for tokenised or lower-cased text. `spellings` has the usual names."""
+    text = untokenised(text)
     if not text.islower():
         return text
     text = re.sub(r"[a-z]+", lambda word: spellings.get(word[0], word[0]), re.sub(r'"[" ]*"', '"', text))

@@ -19,7 +19,7 @@ from lit_ctg.methods.lingconv import paraphrasing
 from lit_ctg.methods.lingconv.attributes import named
 from lit_ctg.methods.lingconv.checkers import FLAN_T5, DiscriminatorTraining, SemanticTraining
 from lit_ctg.methods.lingconv.decoding import AimedStepper, Draft, Sentence
-from lit_ctg.methods.lingconv.english import usual_spellings
+from lit_ctg.methods.lingconv.english import untokenised, usual_spellings
 from lit_ctg.methods.lingconv.extractor import MAX_CHARACTERS, Extractor, Vectors
 from lit_ctg.methods.lingconv.metrics import AttributeGap
 from lit_ctg.methods.lingconv.networks import Discriminator, Injection, Injector, SemanticModule, need_t5
@@ -199,7 +199,7 @@ class LingConv(PairWriter):
 
     def decode(self, drafts: list[Draft]) -> list[Draft]:
         for draft in self.steer(drafts, streaming=False):
-            draft.text = draft.text.strip()
+            draft.text = untokenised(draft.text)
         return drafts
 
     def same_meaning(self, drafts: Sequence[Draft]) -> list[float]:
