@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from types import SimpleNamespace
@@ -18,6 +19,12 @@ def _environment(tmp_path_factory):
     os.environ |= {"LIT_CTG_CACHE": str(tmp_path_factory.mktemp("cache")), "OMP_NUM_THREADS": "1"}
     os.environ["WANDB_MODE"] = "disabled"  # it starts a process for each run. test_tracking turns it on
     torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _spare_the_collector():
+    """`fit` collects garbage after each stage, which would otherwise walk every library that is loaded."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ def test_shared_layers_import_no_method_and_methods_no_other():
         own = ".".join(path.relative_to(ROOT).parts[:-1][:3])
         imported = {node.module for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)}
         methods = {name for name in imported if name.startswith(("lit_ctg.methods.", "lit_ctg.baselines."))}
-        assert all(name.startswith(f"{own}.") and own != "lit_ctg" for name in methods), path
+        assert all(f"{name}.".startswith(f"{own}.") and own != "lit_ctg" for name in methods), path
 
 
 def test_the_wheel_carries_the_configs_and_the_report(tmp_path):

@@ -10,7 +10,7 @@ model:
     tuning: {learning_rate: 5.0e-4, weight_decay: 0.01}
 data:
   class_path: lit_ctg.methods.lingconv.data.ParaphraseData
-  init_args: {batch_size: 32, eval_prompts: 32, eval_texts: 256, examples: 60000}
+  init_args: {batch_size: 32, eval_prompts: 32, eval_texts: 256, examples: 35200}
 trainer:
   max_epochs: 1
   gradient_clip_val: 10

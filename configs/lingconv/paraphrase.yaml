@@ -25,4 +25,4 @@ stages:
     model: {class_path: lit_ctg.methods.lingconv.checkers.SemanticTraining}
     data: {examples: 6000, batch_size: 16}
   - name: generator
-    data: {examples: 60000}
+    data: {examples: 35200}

@@ -231,7 +231,7 @@ def test_every_metric_is_the_same_in_test_under_two_processes_as_in_evaluate(
     args = tiny_recipe("critic/sentiment", models, data, tmp_path / "run", **evaluation, **changes)
     printed = shell("test", *args, "--ckpt_path", checkpoint).stdout
     tested = {
-        cells[1].removeprefix("test/"): float(cells[3])
+        cells[0].removeprefix("test/"): float(cells[1])
         for line in printed.splitlines()
         if "test/" in line
         for cells in [line.split()]

@@ -52,7 +52,7 @@ def scale(extractor):
     return scale
 
 
-def build(models, scale, kind=LingConv, **options):
+def build(models, scale, kind=LingConv, gain=1, **options):
     """Taught for a moment to write the start of a target's sentence, so that texts vary and end."""
     torch.manual_seed(0)
     module = kind(backbone=models.t5, **options).place("cpu", "float64")
@@ -60,6 +60,7 @@ def build(models, scale, kind=LingConv, **options):
     pairs = [
         Example(ids[at][:9], ids[at - gap][4:9], vectors[at], vectors[at - gap]) for at in range(6) for gap in (1, 2)
     ]
+    module.injector.gain *= gain
     optimizer = torch.optim.Adam([weight for weight in module.parameters() if weight.requires_grad], 0.02)
     for _ in range(40):
         module.predict_texts(module.model, pairs).nats().sum().backward()
@@ -70,7 +71,7 @@ def build(models, scale, kind=LingConv, **options):
 
 @pytest.fixture(scope="module", params=["countdown", "start"])
 def module(request, models, scale):
-    return build(models, scale, injection=request.param)
+    return build(models, scale, gain=1e-3, injection=request.param)  # so that the source matters too
 
 
 def sentences_of(module, **options):

@@ -143,7 +143,7 @@ def test_a_write_that_fails_leaves_the_old_checkpoint(checkpoint, tmp_path, monk
         raise OSError("No space left on device")
 
     monkeypatch.setattr(torch, "save", fill_the_disk)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(lit_ctg.UserError, match="No space"):
         checkpoints.SafeCheckpointIO().save_checkpoint({}, path)
     assert list(tmp_path.iterdir()) == [path]
     assert cli("generate", "--ckpt_path", path, "--prompt", "The").startswith("The")

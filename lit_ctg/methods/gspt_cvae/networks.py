@@ -52,10 +52,8 @@ class GraphEncoder(nn.Module):
 
     def __init__(self, features: int, network: LatentNetwork) -> None:
         super().__init__()
-        self.first, self.second = (
-            nn.Linear(features, network.width, False),
-            nn.Linear(network.width, network.width, False),
-        )
+        self.first = nn.Linear(features, network.width, bias=False)
+        self.second = nn.Linear(network.width, network.width, bias=False)
         self.merge = Merge(network.width, network.merge == "attention")
         self.convolve = geometric("nn").SimpleConv()
 
@@ -108,9 +106,8 @@ class Head(nn.Module):
     def forward(self, merged: Tensor) -> Gaussian:
         learns = self.calibrates and self.training and len(merged) > 1
         with torch.autocast(merged.device.type, enabled=False):
-            return Gaussian(
-                *self.map(batch_norm(widened(merged), self.centre, self.variance, training=learns)).chunk(2, dim=1)
-            )
+            standard = batch_norm(widened(merged), self.centre, self.variance, training=learns)
+            return Gaussian(*self.map(standard).chunk(2, dim=1))
 
 
 class Latent(nn.Module):

@@ -22,7 +22,8 @@ from lit_ctg.methods.lingconv.extractor import Vectors
 from lit_ctg.methods.lingconv.shortening import shortened
 
 SIDES = 3
-READ_CHARACTERS = 2000  # a longer text is far past any limit on tokens, and is not parsed whole
+MOST_TOKENS, READ_CHARACTERS = 200, 4000  # a text of more characters has too many tokens, so it is not parsed whole
+TOKENISED_AT_ONCE = 4096
 STORED_ROW = pa.struct({"texts": pa.list_(pa.string()), "attributes": pa.list_(pa.float32())})
 Pairs = NDArray[np.intp]  # [N, 2] sentence numbers
 
@@ -56,6 +57,8 @@ class ParaphraseData(PairData):
         super().__init__(max_tokens=max_tokens, **data)
         if not 0 <= statements <= 1 or (examples is not None and examples < 1):
             raise UserError("data.statements must lie in 0 to 1, and data.examples be 1 or more.")
+        if max_tokens > MOST_TOKENS:
+            raise UserError(f"LingConv learns from sentences. Set data.max_tokens to {MOST_TOKENS} or less.")
         self.augmentation, self.examples, self.statements = augmentation, examples, statements
 
     def serve(self, module: Any) -> None:
@@ -108,16 +111,8 @@ class ParaphraseData(PairData):
     @cached_property
     def lengths(self) -> NDArray[np.intp]:
         """In tokens."""
-
-        def count(rows: list[dict[str, Any]]) -> list[list[int]]:
-            return np.reshape(
-                [len(ids) for ids in self.backbone.plain_ids([next(texts) for _ in range(SIDES * len(rows))])],
-                (-1, SIDES),
-            ).tolist()
-
-        texts = iter(self.texts)
-        column = self.corpus.derive(("lengths", self.backbone.revision, self.texts), pa.list_(pa.int32()), count)
-        return np.concatenate([block.flatten().to_numpy() for block in column.blocks])
+        parts = (self.texts[at : at + TOKENISED_AT_ONCE] for at in range(0, len(self.texts), TOKENISED_AT_ONCE))
+        return np.array([len(ids) for part in parts for ids in self.backbone.plain_ids(part)])
 
     # The pairs
 
@@ -157,9 +152,8 @@ class ParaphraseData(PairData):
         drawn = random.permuted(drawn, axis=1)
         # Of the pair's own paraphrase and three of its kin, the one whose attributes are farthest from the source's.
         options = np.column_stack([drawn[:, 1], _kin(pairs, self.texts, drawn[:, 0], 3, random)])
-        gaps = (self.attributes[options] - self.attributes[drawn[:, :1]]) / (
-            self.attributes[pairs[:, 0]].std(axis=0) + 1e-6
-        )
+        deviation = self.attributes[pairs[:, 0]].std(axis=0) + 1e-6
+        gaps = (self.attributes[options] - self.attributes[drawn[:, :1]]) / deviation
         drawn[:, 1] = options[np.arange(count), np.abs(gaps).mean(axis=2).argmax(axis=1)]
         is_short = (self.lengths[short] > 0) & (random.random(count) < 0.5)
         drawn[is_short, 1] = short[is_short]

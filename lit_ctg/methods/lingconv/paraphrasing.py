@@ -46,23 +46,24 @@ def _split(module: LingConv, row: Row) -> list[Sentence]:
     if len(content) > MAX_CHARACTERS:
         row.error = f"The text has {len(content):,} characters, and the limit is {MAX_CHARACTERS:,}. Split it."
         return []
-    sentences, unknown = [], module.backbone.tokenizer.unk_token_id
+    sentences = []
     for start, end in sentence_spans(content, row.settings.by_sentence):  # type: ignore[attr-defined]
         source = tidy(content[start:end], module.spellings)
         ids = module.backbone.plain_ids([source])[0]
-        problems = {
-            "It has no words.": not any(map(str.isalpha, source)),
-            "It does not look like English, which is all that the model knows.": not is_english(content[start:end]),
-            f"It has {len(ids)} tokens, and the limit for a sentence is {LONGEST_SENTENCE}. Split it.": len(ids)
-            > LONGEST_SENTENCE,
-            "It has a character that the model cannot write.": unknown in ids,
-        }
-        sentences.append(
-            Sentence(row, (start, end), source, ids, next((text for text, found in problems.items() if found), None))
-        )
+        sentences.append(Sentence(row, (start, end), source, ids, _obstacle(module, content[start:end], ids)))
     if all(sentence.unchanged for sentence in sentences):
         row.error = sentences[0].unchanged if sentences else "The text is empty. Give a sentence."
     return sentences
+
+
+def _obstacle(module: LingConv, text: str, ids: list[int]) -> str | None:
+    if not any(map(str.isalpha, text)):
+        return "It has no words."
+    if not is_english(text):
+        return "It does not look like English, which is all that the model knows."
+    if len(ids) > LONGEST_SENTENCE:
+        return f"It has {len(ids)} tokens, and the limit for a sentence is {LONGEST_SENTENCE}. Split it."
+    return "It has a character that the model cannot write." if module.backbone.tokenizer.unk_token_id in ids else None
 
 
 def _finish(module: LingConv, rows: dict[Row, list[Sentence]]) -> Iterator[Row]:
@@ -96,16 +97,15 @@ def _aim(module: LingConv, sentences: list[Sentence]) -> None:
     for sentence in sentences:
         row, (sentence.own, sentence.facts) = sentence.row, parsed[sentence.source]
         # A prompt's samples take neighbours in the bank, which are distinct.
-        drawn = (int(digest(row.settings.seed, str(row.prompt.id), sentence.span), 16) + row.sample) % len(
-            module.scale.bank
-        )
+        first = int(digest(row.settings.seed, str(row.prompt.id), sentence.span), 16)
+        drawn = (first + row.sample) % len(module.scale.bank)
         reference = references.get(row.prompt.control or "")
         target, sentence.corrections = target_for(sentence.own, reference, sentence.settings, module.scale, drawn)
         sentence.target = module.at_strength(sentence.own, target, row.power)
 
 
 def _write(module: LingConv, sentences: list[Sentence]) -> None:
-    way, level = sentences[0].settings.quality_control, index("readability")
+    way = sentences[0].settings.quality_control
     ranked: list[list[Draft]]
     if way == "none":
         ranked = [[draft] for draft in module.decode([module.draft(sentence) for sentence in sentences])]
@@ -114,17 +114,7 @@ def _write(module: LingConv, sentences: list[Sentence]) -> None:
     for sentence, drafts in zip(sentences, ranked, strict=True):
         reasons = [entry["refused"] for entry in sentence.trace if entry.get("refused")]
         for draft in drafts:
-            reason = module.objection(draft) or (
-                "was an earlier sample's" if draft.text in sentence.taken and sentence.settings.faithful else None
-            )
-            if not reason and sentence.settings.level and sentence.settings.faithful and sentence.row.power:
-                change = module.extractor.vectors([draft.text])[0, level] - sentence.own[level]
-                reason = (
-                    None
-                    if change * (sentence.target[level] - sentence.own[level]) > 0
-                    else "did not move the reading level that way"
-                )
-            if not reason:
+            if not (reason := module.objection(draft) or _unfit(module, sentence, draft.text)):
                 sentence.text = draft.text
                 sentence.taken.append(draft.text)
                 sentence.row.tokens += draft.tokens
@@ -136,14 +126,22 @@ def _write(module: LingConv, sentences: list[Sentence]) -> None:
             )
 
 
+def _unfit(module: LingConv, sentence: Sentence, text: str) -> str | None:
+    """Why a faithful paraphrase is still not what was asked for."""
+    if not sentence.settings.faithful:
+        return None
+    if text in sentence.taken:
+        return "was an earlier sample's"
+    if sentence.settings.level and sentence.row.power:
+        moves = np.stack([module.extractor.vectors([text])[0], sentence.target]) - sentence.own
+        return None if moves[:, index("readability")].prod() > 0 else "did not move the reading level that way"
+    return None
+
+
 def _report(module: LingConv, row: Row, sentences: list[Sentence]) -> None:
     content: Any = row.prompt.content
-    measured = [sentence for sentence in sentences if hasattr(sentence, "target")]
-    achieved = dict(
-        zip(
-            measured, module.extractor.vectors([sentence.text or sentence.source for sentence in measured]), strict=True
-        )
-    )
+    measured = {sentence: sentence.text or sentence.source for sentence in sentences if hasattr(sentence, "target")}
+    achieved = dict(zip(measured, module.extractor.vectors(list(measured.values())), strict=True))
     pieces, reports, end = [], [], 0
     for sentence in sentences:
         source = content[slice(*sentence.span)]

@@ -18,8 +18,10 @@ def main(command: str, argv: list[str]) -> None:
     import_plugins(argv)
     parser = Parser(command, __doc__)
     parser.add_argument("--ckpt_path", required=True, metavar="CKPT")
-    parser.add_argument("--input", required=True, type=Path, metavar="FILE", help="Plain text or Markdown.")
-    parser.add_argument("--output", required=True, type=Path, metavar="FILE", help="Its report is FILE.sentences.json.")
+    parser.add_argument("--input", required=True, type=Path, metavar="FILE", help="Plain text.")
+    parser.add_argument(
+        "--output", required=True, type=Path, metavar="FILE", help="In UTF-8, with FILE.sentences.json."
+    )
     parser.add_argument("--control", metavar="TEXT", help="A sentence whose complexity to match.")
     parser.add_argument("--encoding", help="The input's, where it is not UTF-8, UTF-16 or Windows-1252.")
     parser.add_placement()
