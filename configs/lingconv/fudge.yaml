@@ -6,7 +6,7 @@ model:
   class_path: lit_ctg.methods.lingconv.fudge.AttributeFudge
   init_args:
     backbone: google/flan-t5-small
-    generation: {quality_control: none, same_meaning: 0, strength_unit: 30}
+    generation: {quality_control: none, same_meaning: 0, strength_unit: 3}
     tuning: {learning_rate: 5.0e-4, weight_decay: 0.01}
 data:
   class_path: lit_ctg.methods.lingconv.data.ParaphraseData

@@ -285,6 +285,7 @@ def test_10_the_overall_score_is_the_papers():
         ("Maria did not pay Tom 40 dollars in 2019.", "added a name"),
         ("Maria did not pay 400 dollars in 2019.", "changed a number"),
         ("Did Maria not pay 40 dollars in 2019?", "changed a statement into a question, or back"),
+        ("Maria did not pay 40 dollars, 2019 in.", "broke off"),
         ("Maria did not pay pay 40 dollars in 2019.", "repeated itself"),
     ],
 )

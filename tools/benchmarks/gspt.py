@@ -36,8 +36,6 @@ SHORT_RUNS = {
         *("--model.backbone=distilbert/distilgpt2", "--data.batch_size=4", "--trainer.max_epochs=1"),
         *("--model.fitting.cycle_steps=null", "--model.fitting.frozen_steps=2"),
     ],
-    "pseudo-attention": ["baselines/pseudo-attention"],
-    "t5": ["baselines/fine-tuned-t5"],
 }
 
 

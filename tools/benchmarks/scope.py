@@ -140,7 +140,7 @@ class Experiments:
 
     def mix_match(self) -> None:
         baseline = ["--config", "baselines/mix-match"]
-        systems = {"plain": [*baseline, "--strength", 0], "mix-match": baseline, "editor": self.editor("sentiment")}
+        systems = {"plain": [*baseline, "--strength", 0], "mix-match": baseline}
         files = self.run("mix-match", systems, *self.negative(count=20), "--max_new_tokens", 12)
         evaluate(self.output / "mix-match", files, f"held_out_judge,training_scorer,{QUALITY}")
 

@@ -11,6 +11,7 @@ WORD = re.compile(r"\d+(?:[.,:/]\d+)*|[^\W\d_]+|[%$\u00a3\u20ac]")
 NEGATION = re.compile(
     r"\b(?:not|no|never|none|nobody|nothing|nowhere|neither|nor|without|cannot)\b|n['\u2019]t\b", re.I
 )
+LEADING = frozenset({"amod", "compound", "det", "poss", "nummod", "aux", "auxpass", "mark", "cc", "prep", "agent"})
 SIGNS = {"percent": "%"}
 
 
@@ -36,6 +37,8 @@ class Facts:
         self.text, self.words = doc.text, words_of(doc.text)
         protected = (token.text for token in doc if is_protected(token) and not NEGATION.search(token.text))
         self.names = {word for text in protected for word in words_of(text)} & set(self.words)
+        # A model that runs out of length may stop at a word that only leads on to others.
+        self.leading = {token.lower_ for token in doc if token.dep_ in LEADING} - set(self.words[-1:])
 
     def is_same(self, text: str) -> bool:
         return words_of(text) == self.words
@@ -51,6 +54,7 @@ class Facts:
             "added a name": not {name.lower() for name in capitalised} <= set(self.words),
             "changed a negation": len(NEGATION.findall(text)) != len(NEGATION.findall(self.text)),
             "changed a statement into a question, or back": ("?" in text) != ("?" in self.text),
+            "broke off": bool(self.leading & set(words[-1:])),
             "repeated itself": repeats(text, self.text),
         }
         return next((reason for reason, is_broken in broken.items() if is_broken), None)

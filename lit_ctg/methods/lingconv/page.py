@@ -129,10 +129,12 @@ def _tab(engine: Engine, module: Any) -> None:
                 ),
                 gr.Textbox(label="Corrections and notes", interactive=False, placeholder="None."),
                 gr.Dataframe(
-                    headers=["Sentence", "Attribute", "Target", "Achieved", "Error in deviations"],
-                    label="Target against achieved",
+                    headers=["Sentence", "Attribute", "Target", "Achieved", "Error"],
+                    label="Target against achieved, with the error in standard deviations",
                     interactive=False,
                     max_height=320,
+                    column_widths=["16%", "38%", "15%", "17%", "14%"],
+                    wrap=True,
                 ),
                 gr.Textbox(label="Quality control's trace", lines=4, max_lines=18, interactive=False),
             ]

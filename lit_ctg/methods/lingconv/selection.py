@@ -13,17 +13,27 @@ if TYPE_CHECKING:
 
 # How far each candidate aims from the source to the target. Where that is out of reach, a nearer one may be faithful.
 REACHES = (1.0, 0.7, 0.4, 1.0, 0.85, 1.15)
+SECOND_REACHES = (0.5, 0.25, 0.1, 0.35)  # for a sentence that none of those gave a paraphrase
 GREEDY = 3
 
 
 def select(module: LingConv, sentences: Sequence[Sentence]) -> list[list[Draft]]:
     """Each sentence's different candidates that may be returned, nearest first."""
+    ranked = _round(module, sentences, REACHES, 0)
+    if lacking := [sentence for sentence in sentences if not ranked[sentence]]:
+        ranked |= _round(module, lacking, SECOND_REACHES, sentences[0].settings.candidates)
+    return list(ranked.values())
+
+
+def _round(
+    module: LingConv, sentences: Sequence[Sentence], reaches: Sequence[float], first: int
+) -> dict[Sentence, list[Draft]]:
     settings = sentences[0].settings
     sampled = settings.replace(temperature=settings.candidate_temperature)
     drafts = [
         module.draft(sentence, reach, number, sampled if number >= GREEDY else settings)
         for sentence in sentences
-        for number, reach in enumerate(islice(cycle(REACHES), settings.candidates))
+        for number, reach in enumerate(islice(cycle(reaches), settings.candidates), start=first)
     ]
     different = list({(draft.sentence, draft.text): draft for draft in module.decode(drafts)}.values())
     refusals = {draft: module.objection(draft) for draft in different}
@@ -46,4 +56,4 @@ def select(module: LingConv, sentences: Sequence[Sentence]) -> list[list[Draft]]
         }
         draft.sentence.trace.append(entry)
         ranked[draft.sentence] += [draft] * (draft in errors)
-    return list(ranked.values())
+    return ranked

@@ -32,12 +32,10 @@ class Sliders:
                 gr.Button(label, size="sm")
                 for label in ("Random target", "Impute the rest", "Copy the source's", "Add ε", "Subtract ε")
             ]
-        with gr.Row(equal_height=True):
-            sentence = gr.Textbox(label="Take the attributes of this sentence", scale=4)
-            way = gr.Radio(
-                ["Exact", "Approximate"], value="Exact", label="Measured by the extractor, or estimated", scale=2
-            )
-            compute = gr.Button("Compute", size="sm", scale=1)
+        with gr.Group():
+            sentence = gr.Textbox(label="Take the attributes of this sentence")
+            way = gr.Radio(["Exact", "Approximate"], value="Exact", label="Measured by the extractor, or estimated")
+            compute = gr.Button("Compute", size="sm")
         notes = gr.Textbox(label="Corrections to the sliders", interactive=False, placeholder="None.")
         self.state = self._sliders()
         tools: list[tuple[Callable[..., Any], list[Any]]] = [
