@@ -285,12 +285,18 @@ def test_10_the_overall_score_is_the_papers():
         ("Maria did not pay Tom 40 dollars in 2019.", "added a name"),
         ("Maria did not pay 400 dollars in 2019.", "changed a number"),
         ("Did Maria not pay 40 dollars in 2019?", "changed a statement into a question, or back"),
-        ("Maria did not pay 40 dollars, 2019 in.", "broke off"),
         ("Maria did not pay pay 40 dollars in 2019.", "repeated itself"),
     ],
 )
 def test_names_numbers_and_negation_are_kept(extractor, text, objection):
     assert Facts(next(extractor.parse(["Maria did not pay 40 dollars in 2019."]))).objection(text) == objection
+
+
+def test_a_paraphrase_may_drop_an_ending_but_not_break_off(extractor):
+    facts = Facts(next(extractor.parse(["They approved the plan after months of heated debate."])))
+    assert facts.objection("They approved the plan.") is None
+    for ending in ("the plan after months of heated.", "the plan after.", "."):
+        assert facts.objection(f"They approved {ending}") == "broke off"
 
 
 def test_english_as_people_write_it(extractor):

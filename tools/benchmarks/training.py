@@ -1,6 +1,6 @@
 """The cost of a sweep against one fit, the cost of logging and checkpoints, and memory over a long run.
 
-python -m tools.benchmarks.training TEXTS [--output runs/training] [--prompts 512]
+python -m tools.benchmarks.training TEXTS [--output runs/training] [--prompts 384]
 
 It uses critic/sentiment with fewer rollouts. Its steps are the shortest of any method's, so logging weighs most there.
 """
@@ -61,7 +61,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("texts")
     parser.add_argument("--output", type=Path, default=Path("runs/training"))
-    parser.add_argument("--prompts", type=int, default=512)
+    parser.add_argument("--prompts", type=int, default=384)
     args = parser.parse_args()
     options = {"data.path": args.texts, "data.prompts": str(args.prompts), "trainer.enable_progress_bar": "false"}
     flags, seconds = [f"--{key}={value}" for key, value in options.items()], {}

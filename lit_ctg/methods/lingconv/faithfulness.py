@@ -11,7 +11,7 @@ WORD = re.compile(r"\d+(?:[.,:/]\d+)*|[^\W\d_]+|[%$\u00a3\u20ac]")
 NEGATION = re.compile(
     r"\b(?:not|no|never|none|nobody|nothing|nowhere|neither|nor|without|cannot)\b|n['\u2019]t\b", re.I
 )
-LEADING = frozenset({"amod", "compound", "det", "poss", "nummod", "aux", "auxpass", "mark", "cc", "prep", "agent"})
+DETACHABLE = frozenset({"advcl", "advmod", "appos", "cc", "conj", "npadvmod", "parataxis", "prep", "punct", "relcl"})
 SIGNS = {"percent": "%"}
 
 
@@ -30,6 +30,13 @@ def is_protected(token: Any) -> bool:
     return is_name or bool(numbers_in(words_of(token.text)) or NEGATION.search(token.text))
 
 
+def _could_end(last: Any) -> bool:
+    """Whether the sentence would still be whole without all that follows this token."""
+    before, after = last.doc[: last.i + 1], last.doc[last.i + 1 :]
+    is_waiting = last.dep_ in ("prep", "agent", "cc") or any(token.head.i > last.i for token in before)
+    return not is_waiting and all(token.dep_ in DETACHABLE for token in after if token.head.i <= last.i)
+
+
 class Facts:
     """Of one source sentence."""
 
@@ -37,8 +44,8 @@ class Facts:
         self.text, self.words = doc.text, words_of(doc.text)
         protected = (token.text for token in doc if is_protected(token) and not NEGATION.search(token.text))
         self.names = {word for text in protected for word in words_of(text)} & set(self.words)
-        # A model that runs out of length may stop at a word that only leads on to others.
-        self.leading = {token.lower_ for token in doc if token.dep_ in LEADING} - set(self.words[-1:])
+        # A model that runs out of length may simply stop, at a word that only leads on to others.
+        self.leading = {token.lower_ for token in doc} - {token.lower_ for token in doc if _could_end(token)}
 
     def is_same(self, text: str) -> bool:
         return words_of(text) == self.words
@@ -54,7 +61,7 @@ class Facts:
             "added a name": not {name.lower() for name in capitalised} <= set(self.words),
             "changed a negation": len(NEGATION.findall(text)) != len(NEGATION.findall(self.text)),
             "changed a statement into a question, or back": ("?" in text) != ("?" in self.text),
-            "broke off": bool(self.leading & set(words[-1:])),
+            "broke off": bool(self.leading & set(words[-1:])) and self.words[-1] not in words,
             "repeated itself": repeats(text, self.text),
         }
         return next((reason for reason, is_broken in broken.items() if is_broken), None)
