@@ -34,7 +34,7 @@ SHORT_RUNS = {
     "published": [
         "gspt_cvae/arxiv-published",
         *("--model.backbone=distilbert/distilgpt2", "--data.batch_size=4", "--trainer.max_epochs=1"),
-        *("--model.fitting.cycle_steps=null", "--model.fitting.frozen_steps=2"),
+        *("--model.fitting.cycle_steps=5", "--model.fitting.frozen_steps=2"),
     ],
 }
 
