@@ -74,10 +74,17 @@ class StageCLI(LightningCLI):
         pass
 
 
+def _flag(key: str, value: str) -> str:
+    group, _, name = key.rpartition(".")
+    if value == "null" and group.startswith("model."):  # jsonargparse takes it for a group's option only as JSON
+        return f"--{group}={json.dumps({name: None})}"
+    return f"--{key}={value}"
+
+
 def _parse(config: Config, overrides: dict[str, str]) -> StageCLI:
     sections = json.dumps({key: value for key, value in config.items() if key in SECTIONS}, default=str)
     try:
-        return StageCLI([f"--config={sections}", *(f"--{key}={value}" for key, value in overrides.items())])
+        return StageCLI([f"--config={sections}", *(_flag(*item) for item in overrides.items())])
     except ArgumentError as error:
         lines = [line.strip(" -") for line in str(error).splitlines() if not re.search(BOILERPLATE, line)]
         raise UserError(f"Bad option: {' '.join(lines)[:400]}") from None

@@ -121,3 +121,11 @@ def test_help_lists_the_modules_options():
     assert "--model.reward.label" in cli("fit", "--config", "quickstart", "--model.help")
     assert "--data.text_column" in cli("fit", "--config", "quickstart", "--data.help")
     assert "max_boost" in cli("fit", "--config", "quickstart", "--print_config")
+
+
+def test_an_option_of_a_group_can_be_unset():
+    config = yaml.safe_load(
+        cli("fit", "-c", "gspt_cvae/arxiv-published", "--model.fitting.cycle_steps=null", "--print_config")
+    )
+    fitting = config["stages"][0]["model"]["init_args"]["fitting"]
+    assert (fitting["cycle_steps"], fitting["frozen_steps"]) == (None, 10000)
