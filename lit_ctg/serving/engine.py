@@ -15,13 +15,15 @@ from typing import Any, TypeVar
 from lit_ctg.errors import UserError
 from lit_ctg.generation.rows import Prompt, Result, Row
 from lit_ctg.generation.settings import ApiSettings
+from lit_ctg.models.hardware import release_memory
 from lit_ctg.serving.limits import Limits, RefusalError
 from lit_ctg.training.controller import Controller
 
 log = logging.getLogger(__name__)
 Value = TypeVar("Value")
 # A batch starts once no request has come for LULL seconds. While others run, requests wait PATIENCE for company.
-LULL, PATIENCE, TURN, MOST_BATCHES = 0.02, 0.4, 0.05, 4
+LULL, PATIENCE, TURN, MOST_BATCHES = 0.04, 0.4, 0.05, 4
+SEND_EVERY = 0.25  # seconds between a text's pieces. A piece for each token costs a third of a CPU's speed
 STRONGEST = 10
 SERVERS_OWN = {"batch_size", "strength_unit", *ApiSettings.own_fields()}  # so a request cannot name an address or a key
 
@@ -42,6 +44,7 @@ class Job:
     streams: bool
     rows: list[Row] = field(default_factory=list)
     sent: dict[int, int] = field(default_factory=dict)  # characters of each text; -1 once it is finished
+    due: dict[int, float] = field(default_factory=dict)  # when each text's next piece may be sent
     since: float = field(default_factory=time.monotonic)
     is_alone: bool = False
     is_gone: bool = False
@@ -54,7 +57,9 @@ class Job:
     def report(self, row: Row) -> None:
         index = self.rows.index(row)
         start = self.sent.get(index, 0)
-        if start >= 0 and not self.is_gone and (row.finish_reason or (self.streams and len(row.text) > start)):
+        is_due = self.streams and len(row.text) > start and time.monotonic() >= self.due.get(index, 0)
+        if start >= 0 and not self.is_gone and (row.finish_reason or is_due):
+            self.due[index] = time.monotonic() + SEND_EVERY
             self.sent[index] = -1 if row.finish_reason else len(row.text)
             self.send(Piece(index, replace(row.result(), text=row.text[start:]), len(row.prompt_ids), len(row.tokens)))
 
@@ -155,6 +160,8 @@ class Engine:
             self._start_batch()
             if self.batches:
                 self._take_turn()
+                if not (self.batches or self.waiting):
+                    release_memory()
 
     def _admit(self, job: Job) -> None:
         try:

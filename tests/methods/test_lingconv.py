@@ -147,7 +147,7 @@ def test_4_and_5_the_batched_search_has_the_published_trace(module, monkeypatch)
 def test_4_a_semantic_module_that_always_refuses_leaves_the_first_output(module, monkeypatch):
     sources, decode = [], module.decode
     monkeypatch.setattr(module, "same_meaning", lambda drafts: [0.0] * len(drafts))
-    monkeypatch.setattr(module, "decode", lambda drafts: sources.append(drafts[0]) or decode(drafts))
+    monkeypatch.setattr(module, "decode", lambda drafts: sources.extend(drafts) or decode(drafts))
     (result,) = module.generate(SENTENCES[0], SENTENCES[1], **SEARCH)
     (slope,) = search.gradients(module, sources[:1])
     steps = [float((sources[0].embedded - draft.embedded).norm() / slope.norm()) for draft in sources[1:]]

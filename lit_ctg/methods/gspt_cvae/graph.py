@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize, pad
+from torch.nn.functional import pad
 
 from lit_ctg.models.hardware import inference, widened
 
@@ -24,12 +24,14 @@ class Graph(NamedTuple):
 
 def forward_cosines(features: Tensor, reach: int) -> Tensor:
     """[N, reach]: each node's cosine with the nodes after it. Each block is multiplied with itself and the next."""
-    count = len(features)
+    count, size = len(features), reach + 1
     with inference():
-        units = pad(normalize(widened(features)), (0, 0, 0, -count % reach + reach)).unflatten(0, (-1, reach))
-        products = torch.cat([units[:-1] @ units[:-1].mT, units[:-1] @ units[1:].mT], dim=2)  # [blocks, reach, 2 reach]
-    steps = torch.arange(reach, device=features.device)
-    return products[:, steps[:, None], steps[:, None] + steps + 1].flatten(0, 1)[:count]
+        padded = pad(widened(features), (0, 0, 0, -count % size + size))
+        products = padded.unflatten(0, (-1, size))[:-1] @ padded.unfold(0, 2 * size, size)  # [blocks, size, 2 size]
+    steps = torch.arange(size, device=features.device)
+    band = products[:, steps[:, None], steps[:, None] + steps].flatten(0, 1)[:count]  # its first column: squared norms
+    norms = pad(band[:, 0].sqrt().clamp(min=1e-12), (0, reach), value=1).unfold(0, size, 1)
+    return band[:, 1:] / (norms[:, :1] * norms[:, 1:])
 
 
 def window_means(cosines: Tensor) -> Tensor:

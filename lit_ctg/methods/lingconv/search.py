@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import product
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -41,8 +42,10 @@ def search(module: LingConv, sentences: Sequence[Sentence]) -> list[list[Draft]]
     def error(draft: Draft) -> float:
         return judged[draft.sentence, tuple(draft.tokens)]
 
-    def write(embedded: dict[Sentence, Tensor]) -> list[Draft]:
-        drafts = module.decode([module.draft(sentence, embedded=source) for sentence, source in embedded.items()])
+    def write(embedded: list[tuple[Sentence, Tensor]]) -> list[Draft]:
+        drafts = module.decode(
+            [module.draft(sentence, settings=wide, embedded=source) for sentence, source in embedded]
+        )
         if new := [draft for draft in drafts if (draft.sentence, tuple(draft.tokens)) not in judged]:
             found = errors(module, new, module.discriminator([draft.tokens for draft in new])).tolist()
             judged.update(
@@ -55,23 +58,24 @@ def search(module: LingConv, sentences: Sequence[Sentence]) -> list[list[Draft]]
         draft.sentence.trace.append({"text": draft.text, "error": error(draft), "step": step, "same_meaning": meaning})
 
     settings, accepted = sentences[0].settings, {sentence: list[Draft]() for sentence in sentences}
-    current = write({sentence: module.embed_source(module.draft(sentence)) for sentence in sentences})
+    wide = settings.replace(batch_size=settings.batch_size * len(settings.steps))
+    current = write([(sentence, module.embed_source(module.draft(sentence))) for sentence in sentences])
     for draft in current:
         accept(draft, None, None)
     for _ in range(settings.search_rounds):
         if not (current := [draft for draft in current if error(draft) >= settings.good_enough]):
             break
-        waiting = {
-            draft.sentence: (draft, slope) for draft, slope in zip(current, gradients(module, current), strict=True)
+        # All steps are tried at once: most fail, and a batch lasts as long as its longest text.
+        starts = list(product(zip(current, gradients(module, current), strict=True), settings.steps))
+        trials = write([(draft.sentence, draft.embedded - step * slope) for (draft, slope), step in starts])
+        better = {
+            trial: step
+            for trial, ((draft, _), step) in zip(trials, starts, strict=True)
+            if error(trial) < error(draft) and trial.finish_reason == "stop" and trial.text
         }
-        current = []
-        for step in settings.steps:
-            trials = write({sentence: draft.embedded - step * slope for sentence, (draft, slope) in waiting.items()})
-            better = [trial for trial in trials if error(trial) < error(waiting[trial.sentence][0])]
-            better = [trial for trial in better if trial.finish_reason == "stop" and trial.text]
-            for trial, meaning in zip(better, module.same_meaning(better), strict=True):
-                if meaning >= settings.same_meaning:
-                    accept(trial, step, meaning)
-                    current.append(trial)
-                    del waiting[trial.sentence]
+        moved: dict[Sentence, Draft] = {}
+        for (trial, step), meaning in zip(better.items(), module.same_meaning(list(better)), strict=True):
+            if meaning >= settings.same_meaning and moved.setdefault(trial.sentence, trial) is trial:
+                accept(trial, step, meaning)
+        current = list(moved.values())
     return list(accepted.values())
