@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 Value = TypeVar("Value")
 # A batch starts once no request has come for LULL seconds. While others run, requests wait PATIENCE for company.
 LULL, PATIENCE, TURN, MOST_BATCHES = 0.04, 0.4, 0.05, 4
-SEND_EVERY = 0.25  # seconds between a text's pieces. A piece for each token costs a third of a CPU's speed
+SEND_EVERY = 0.25  # seconds between a text's pieces, whose sending takes time from the model
 STRONGEST = 10
 SERVERS_OWN = {"batch_size", "strength_unit", *ApiSettings.own_fields()}  # so a request cannot name an address or a key
 
