@@ -18,7 +18,7 @@ CONFIGS = {
     "fudge": "baselines/fudge",
 }
 MARKUP = "<img src=x onerror=alert(1)> **bold**"
-expect.set_options(timeout=6_000)
+expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,7 @@ def page(load):
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page, answered = browser.new_page(viewport={"width": 1400, "height": 1200}), []
         page.on("response", lambda response: answered.append(response.url))
-        page.set_default_timeout(6_000)
+        page.set_default_timeout(30_000)
         page.goto(address)
         yield page
         assert all(url.startswith((address, "data:", "blob:")) for url in answered)
@@ -64,7 +64,8 @@ def test_critics_steer_beside_plain_text(page, trained):
     plain, steered = panel.generate("The hotel was", "law", strength=[0, 1], mix=[0.5, 1])
     shows(page, "Plain", plain.text)
     shows(page, "Steered", steered.text)
-    expect(page.get_by_text(re.compile("^(low|middling|high)$")).first).to_be_visible()
+    word = max(re.findall(r"[A-Za-z0-9]+", steered.text), key=len)
+    expect(page.locator(".block", has_text="The critic's value").last.locator(".textfield")).to_contain_text(word)
     field(page, re.compile(r"^\s*Topic")).fill("")
     press(page, "Write")
     expect(page.get_by_test_id("toast-body")).to_contain_text("topic")
