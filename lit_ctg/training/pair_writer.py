@@ -67,6 +67,10 @@ class PairWriter(Controller):
         self.end = self.backbone.tokenizer.eos_token_id
         self.measured: list[dict[str, Any]] = []
 
+    @property
+    def table(self) -> Tensor:
+        return self.model.get_input_embeddings().weight
+
     @derived
     def tuned(self) -> LocalBackbone:
         return Snapshot(self.backbone, self.model)

@@ -71,10 +71,6 @@ class GSPTCVAE(PairWriter):
         self.latent = Latent(self.backbone, self.table, network, prompted)
         self.bridge = Bridge(self.backbone, network)
 
-    @property
-    def table(self) -> Tensor:
-        return self.model.get_input_embeddings().weight
-
     # The latents of texts
 
     def as_pairs(self, texts: Sequence[str], prompts: Sequence[str]) -> list[Pair]:

@@ -53,10 +53,7 @@ class AimedStepper(Seq2SeqStepper):
         self.module, self.position = module, 0
 
     def encode(self, rows: Sequence[Any]) -> tuple[Tensor, Tensor]:
-        self.aims, self.own = (
-            self.module.tensor(np.stack(vectors))
-            for vectors in zip(*((row.aim, row.sentence.own) for row in rows), strict=True)
-        )
+        self.aims, self.own = aims_and_own(self.module, rows)
         self.written = self.aims.new_zeros(len(rows), 1, self.module.injector.counts.shape[1])
         if rows[0].embedded is None and self.module.injector.injection != "prefix":
             return super().encode(rows)
@@ -76,6 +73,12 @@ class AimedStepper(Seq2SeqStepper):
     def keep(self, index: Tensor) -> None:
         super().keep(index)
         self.aims, self.own, self.written = self.aims[index], self.own[index], self.written[index]
+
+
+def aims_and_own(module: LingConv, drafts: Sequence[Draft]) -> tuple[Tensor, Tensor]:
+    """The raw attributes [B, 40] that the drafts aim at, and those of their sources."""
+    aims, own = [draft.aim for draft in drafts], [draft.sentence.own for draft in drafts]
+    return module.tensor(np.stack(aims)), module.tensor(np.stack(own))
 
 
 def padded(rows: list[Tensor]) -> tuple[Tensor, Tensor]:

@@ -85,10 +85,6 @@ class LingConv(PairWriter):
             checker.eval().requires_grad_(False)
         return self
 
-    @property
-    def table(self) -> Tensor:
-        return self.model.get_input_embeddings().weight
-
     def tensor(self, values: Vectors) -> Tensor:
         return self.scale.mean.new_tensor(values)
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_ctg.methods.lingconv.decoding import Draft, Sentence, padded
+from lit_ctg.methods.lingconv.decoding import Draft, Sentence, aims_and_own, padded
 
 if TYPE_CHECKING:
     from lit_ctg.methods.lingconv.module import LingConv
@@ -26,10 +26,7 @@ def gradients(module: LingConv, drafts: Sequence[Draft]) -> list[Tensor]:
     with torch.inference_mode(False), torch.enable_grad():
         sources = [draft.embedded.detach().clone().requires_grad_() for draft in drafts]  # type: ignore[union-attr]
         ids, is_real = module.backbone.pad([draft.tokens for draft in drafts])
-        aims, own = (
-            module.tensor(np.stack(vectors))
-            for vectors in zip(*((draft.aim, draft.sentence.own) for draft in drafts), strict=True)
-        )
+        aims, own = aims_and_own(module, drafts)
         logits = module.teach(module.model, *padded(sources), ids, is_real, aims, own).logits
         total = errors(module, drafts, module.discriminator.straight_through(logits, ids, is_real)).sum()
         return list(torch.autograd.grad(total, sources))
