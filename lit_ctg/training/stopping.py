@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lit_ctg.errors import UserError
+from lit_ctg.training.module import from_all_processes
 
 log = logging.getLogger(__name__)
 SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
@@ -22,7 +23,7 @@ class Interruption(Callback):
     """
 
     def __init__(self) -> None:
-        self.received = 0
+        self.received = self.agreed_on = 0
 
     def on_train_start(self, *_: Any) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -38,12 +39,13 @@ class Interruption(Callback):
         self.received = number
 
     def agreed(self, trainer: Trainer) -> bool:
-        """Whether any process has had a signal. All of them must call this."""
-        return trainer.strategy.reduce_boolean_decision(bool(self.received), all=False)
+        """Whether any process has had a signal, which then gives each the same exit code. All must call this."""
+        self.agreed_on = max(from_all_processes(trainer, [self.received]))
+        return bool(self.agreed_on)
 
     def stop(self) -> None:
         log.info("Stopped. Go on with the same command and --ckpt_path last.")
-        raise SystemExit(128 + (self.received or signal.SIGTERM))
+        raise SystemExit(128 + self.agreed_on)
 
     def stop_if_asked(self, trainer: Trainer) -> None:
         if self.agreed(trainer):
