@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from lit_ctg.errors import UserError, unknown
 from lit_ctg.plugins import STORED
 
+DTYPES = ("float32", "bfloat16", "float16", "float64", "int8")
+
 
 class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)

@@ -6,7 +6,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from lit_ctg import plugins
 from lit_ctg.errors import UserError, unknown
-from lit_ctg.options import Options
+from lit_ctg.options import DTYPES, Options
 
 
 class Parser(ArgumentParser):
@@ -54,7 +54,7 @@ class Parser(ArgumentParser):
         self.add_argument(
             "--device", default="auto", help="cpu, cuda, cuda:1 and so on. Default: a GPU if there is one."
         )
-        self.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16", "float64"])
+        self.add_argument("--dtype", default="float32", choices=DTYPES, help="Of the frozen models. Default: float32.")
 
     def add_plugin(self) -> None:
         self.add_argument("--plugin", action="append", metavar="MODULE", help="Import your own module first.")

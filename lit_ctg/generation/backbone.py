@@ -33,12 +33,12 @@ class LocalBackbone(Pretrained):
         reads_both_ways = type(self.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
         if reads_both_ways and not (self.config.is_encoder_decoder or getattr(self.config, "is_decoder", False)):
             raise UserError(f"{self.name} is an encoder and cannot write text. Name a causal language model.")
-        if self.placement.dtype.itemsize == 2:
+        if self.placement.is_coarse:
             self.centre_head(model)
         super().prepare(model)
 
     def centre_head(self, model: Any) -> None:
-        """Keep a copy of this model's logits precise in half precision. Its output layer must be frozen."""
+        """Keep a copy of this model's logits precise in few bits. Its output layer must be frozen."""
         head = model.get_output_embeddings()
         is_capped = any("cap" in key and value for key, value in vars(self.config.get_text_config()).items())
         if isinstance(head, nn.Linear) and not is_capped:

@@ -53,6 +53,16 @@ class BufferedLayer(DynamicLayer):
             buffer[:, :, :length] = part[rows[:, None], :, columns].transpose(1, 2)
         self._expose(length)
 
+    def place(self, part: "BufferedLayer", rows: list[int], count: int, length: int) -> None:
+        """Take a part's positions as the last ones of some `rows`, in a batch of `count` rows and this `length`."""
+        new: Any = part.keys, part.values
+        if not self.buffers:
+            self.lazy_initialization(*new)
+            self.buffers = [each.new_zeros(count, each.shape[1], length + self.room, each.shape[3]) for each in new]
+        for buffer, each in zip(self.buffers, new, strict=True):
+            buffer[rows, :, length - each.shape[2] : length] = each
+        self._expose(length)
+
     def _expose(self, length: int) -> tuple[Tensor, Tensor]:
         self.keys, self.values = (buffer[:, :, :length] for buffer in self.buffers)
         return self.keys, self.values
@@ -66,3 +76,8 @@ def buffered_cache(config: Any, new_tokens: int) -> Any:
         for layer in cache.layers
     ]
     return cache
+
+
+def is_buffered(cache: Any) -> bool:
+    """False where a layer keeps another kind of state, as a convolution does."""
+    return all(type(layer) is BufferedLayer for layer in cache.layers)

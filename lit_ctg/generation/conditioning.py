@@ -24,16 +24,17 @@ class Conditioning(NamedTuple):
                 cache.update(keys, values, layer)
         return cache
 
+    def select(self, index: Tensor | list[int]) -> "Conditioning":
+        return Conditioning(*(part[index] for part in self))
+
     def mask(self, is_real: Tensor) -> Tensor:
         return torch.cat([self.has_slot, is_real], dim=1)
 
     def inputs(self, model: Any, ids: Tensor, mask: Tensor) -> dict[str, Tensor]:
-        """For the last tokens `ids` under a mask that starts with the slots."""
+        """For the last tokens `ids` under a mask that has the slots before them."""
         embedded = model.get_input_embeddings()(ids)
-        return {
-            "inputs_embeds": embedded + self.added[:, None].to(embedded),
-            "position_ids": positions(mask[:, self.has_slot.shape[1] :])[:, -ids.shape[1] :],
-        }
+        places = positions(mask)[:, -ids.shape[1] :] - self.has_slot.sum(dim=1, keepdim=True)
+        return {"inputs_embeds": embedded + self.added[:, None].to(embedded), "position_ids": places.clamp(min=0)}
 
 
 def slot_shape(config: Any) -> tuple[int, int, int, int]:
@@ -54,10 +55,15 @@ class ConditionedStepper(CausalStepper):
         self.condition = condition
 
     def start(self, rows: Sequence[Row]) -> Tensor:
-        self.conditioning = self.condition(rows)
-        ids, is_real = self.backbone.pad([row.prompt_ids for row in rows], side="left")
-        room = ids.shape[1] + max(row.settings.max_new_tokens for row in rows)
-        self.cache = self.conditioning.fill(buffered_cache(self.model.config, room), self.model.dtype)
+        self.whole = self.condition(rows)
+        scores = self.read([tuple(row.prompt_ids) for row in rows], max(row.settings.max_new_tokens for row in rows))
+        self.conditioning = self.whole = self.whole._replace(slots=self.whole.slots[:, :0].clone())  # they are cached
+        return scores
+
+    def read_group(self, prompts: list[tuple[int, ...]], group: list[int], room: int) -> Tensor:
+        self.conditioning = self.whole.select(group)
+        ids, is_real = self.backbone.pad([prompts[at] for at in group], side="left")
+        self.cache = self.conditioning.fill(buffered_cache(self.model.config, ids.shape[1] + room), self.model.dtype)
         self.is_real = self.conditioning.mask(is_real)
         return self._advance(ids)
 
@@ -66,4 +72,4 @@ class ConditionedStepper(CausalStepper):
 
     def keep(self, index: Tensor) -> None:
         super().keep(index)
-        self.conditioning = self.conditioning._replace(added=self.conditioning.added[index])
+        self.conditioning = self.conditioning.select(index)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lit_ctg.generation import loop
 from lit_ctg.generation.backbone import LocalBackbone
-from lit_ctg.generation.cache import BufferedLayer
+from lit_ctg.generation.cache import is_buffered
 from lit_ctg.generation.rows import Row
 from lit_ctg.generation.steppers import CausalStepper
 
@@ -86,7 +86,7 @@ class RollbackStepper(CausalStepper):
         self.rows = [self.rows[at] for at in index.tolist()]
 
     def read(self, prompts: list[tuple[int, ...]], room: int) -> Tensor:
-        if not self.rows or any(type(layer) is not BufferedLayer for layer in self.cache.layers):
+        if not self.rows or not is_buffered(self.cache):
             return super().read(prompts, room)
         lengths, cached = self.is_real.sum(dim=1), defaultdict(list)
         for at, (row, length) in enumerate(zip(self.rows, lengths.tolist(), strict=True)):

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lit_ctg.errors import UserError
-from lit_ctg.generation.cache import BufferedLayer
+from lit_ctg.generation.cache import is_buffered
 from lit_ctg.generation.rows import Row
 from lit_ctg.generation.steppers import CausalStepper
 from lit_ctg.models.hardware import widened
@@ -23,11 +23,7 @@ class SiblingStepper(CausalStepper):
         scores = super().start(rows)
         config = self.model.config.get_text_config()
         is_slot_based = any(getattr(config, key, None) not in (None, False) for key in SLOT_BASED)
-        if (
-            is_slot_based
-            or config.model_type == "bloom"
-            or not all(type(x) is BufferedLayer for x in self.cache.layers)
-        ):
+        if is_slot_based or config.model_type == "bloom" or not is_buffered(self.cache):
             raise UserError(
                 f"The attention of {self.backbone.name} cannot score candidates in one pass. Use --rule fast."
             )

@@ -8,15 +8,18 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_outputs import BaseModelOutput
 
-from lit_ctg.generation.cache import buffered_cache
+from lit_ctg.generation.cache import buffered_cache, is_buffered
 from lit_ctg.generation.rows import Row
 from lit_ctg.models.hardware import widened
-from lit_ctg.models.pretrained import positions
+from lit_ctg.models.pretrained import by_length, positions
 
 if TYPE_CHECKING:
     from lit_ctg.generation.backbone import LocalBackbone
+
+CPU_TOKENS = 768  # enough for a CPU's full speed. Larger groups of prompts would only add padding and memory
 
 
 def distinct_prompts(rows: Sequence[Row]) -> tuple[list[tuple[int, ...]], list[int]]:
@@ -24,6 +27,11 @@ def distinct_prompts(rows: Sequence[Row]) -> tuple[list[tuple[int, ...]], list[i
     prompts: dict[tuple[int, ...], int] = {}
     owners = [prompts.setdefault(tuple(row.prompt_ids), len(prompts)) for row in rows]
     return list(prompts), owners
+
+
+def _joined(groups: list[Tensor]) -> Tensor:
+    """The rows of tensors [B, L, ...], padded on the left with zeros."""
+    return pad_sequence([row for group in groups for row in group], batch_first=True, padding_side="left")
 
 
 class CausalStepper:
@@ -50,8 +58,28 @@ class CausalStepper:
         return scores[index]
 
     def read(self, prompts: list[tuple[int, ...]], room: int) -> Tensor:
-        """Fill the cache from distinct prompts, leaving room for so many more tokens."""
-        ids, self.is_real = self.backbone.pad(prompts, side="left")  # [B, P]
+        """Fill the cache from the prompts, leaving room for so many more tokens."""
+        cache = buffered_cache(self.model.config, room)
+        groups = list(by_length([len(ids) for ids in prompts], len(prompts), CPU_TOKENS))
+        if len(groups) == 1 or self.model.device.type != "cpu" or not is_buffered(cache):
+            return self.read_group(prompts, list(range(len(prompts))), room)
+        scores, masks, states = [], [], []
+        for group in groups:  # the longest come first
+            scores.append(self.read_group(prompts, group, room=0))
+            masks.append(self.is_real)
+            states += [self.prompt_states] if self.layers else []
+            for layer, part in zip(cache.layers, self.cache.layers, strict=True):
+                layer.place(part, group, len(prompts), masks[0].shape[1])
+        order = torch.tensor([at for group in groups for at in group]).argsort()
+        self.cache, self.is_real = cache, _joined(masks)[order]
+        if self.layers:
+            self.prompt_states = _joined(states)[order]
+            self.hidden = self.prompt_states[:, -1]
+        return torch.cat(scores)[order]
+
+    def read_group(self, prompts: list[tuple[int, ...]], group: list[int], room: int) -> Tensor:
+        """Start afresh from some of the prompts, in one pass."""
+        ids, self.is_real = self.backbone.pad([prompts[at] for at in group], side="left")  # [B, P]
         self.cache = buffered_cache(self.model.config, room)
         return self._advance(ids)
 
@@ -104,9 +132,8 @@ class Seq2SeqStepper:
         """States [B, P, D] and their mask. Samples of one prompt share its pass."""
         prompts, owners = distinct_prompts(rows)
         ids, is_real = self.backbone.pad(prompts)
-        return self.model.get_encoder()(input_ids=ids, attention_mask=is_real).last_hidden_state[owners], is_real[
-            owners
-        ]
+        states = self.model.get_encoder()(input_ids=ids, attention_mask=is_real).last_hidden_state
+        return states[owners], is_real[owners]
 
     def inputs(self, tokens: Tensor) -> dict[str, Tensor]:
         return {"decoder_input_ids": tokens[:, None]}

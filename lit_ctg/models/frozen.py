@@ -1,6 +1,5 @@
-"""Faster layers for a model that will only run forwards. Each computes the same function as the one it replaces."""
+"""Faster layers for a model that will only run forwards. Each stands in for a stock one."""
 
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,57 +10,40 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 from transformers.pytorch_utils import Conv1D
 
-from lit_ctg.models.hardware import Placement, has_fast_bfloat16
+from lit_ctg.models.linear import Int8Linear, PackedLinear
+
+WIDENED_KEYS = 2**17  # so many numbers stay in the processor's cache between their conversion and their use
 
 
-class PackedLinear(nn.Module):
-    """A linear layer whose weight is laid out once for oneDNN, as `torch.compile` does when it freezes a model.
-
-    The stock layer repacks its weight on every call, which costs more than the product itself at
-    the small batches of decoding.
-    """
-
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__()
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), 64)  # a batch-size hint
-        self.bias = None if bias is None else bias.detach()
-
-    @cached_property
-    def weight(self) -> Tensor:
-        """For the few architectures that read a layer's weight themselves."""
-        return self.packed.to_dense()
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(inputs, self.packed, self.bias, "none", [], "")
-
-
-def can_pack(placement: Placement) -> bool:
-    if placement.device.type != "cpu" or not torch.backends.mkldnn.is_available():
-        return False
-    if placement.dtype == torch.bfloat16:
-        return has_fast_bfloat16(placement.device)
-    return placement.dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-
-
-def speed_up(module: nn.Module, pack: bool) -> None:
+def speed_up(module: nn.Module, linear: type[PackedLinear | Int8Linear] | None = None) -> None:
     for name, child in module.named_children():
-        if pack and type(child) is nn.Linear:
-            setattr(module, name, PackedLinear(child.weight, child.bias))
-        elif pack and type(child) is Conv1D:
-            setattr(module, name, PackedLinear(child.weight.T, child.bias))
+        if linear and type(child) in (nn.Linear, Conv1D):
+            weight, bias = child.get_parameter("weight"), child._parameters["bias"]
+            setattr(module, name, linear(weight.T if type(child) is Conv1D else weight, bias))
         elif type(child) is NewGELUActivation:  # eight tensor operations, against one
             setattr(module, name, nn.GELU(approximate="tanh"))
         else:
-            speed_up(child, pack)
+            speed_up(child, linear)
+    parts: Any = module
+    if (
+        linear is PackedLinear
+        and type(module).__name__ == "GPT2MLP"
+        and getattr(parts.act, "approximate", "") == "tanh"
+    ):
+        parts.c_fc.then, parts.act = ("gelu", "tanh"), nn.Identity()
 
 
 def _widened_attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **kwargs: Any) -> Any:
     if not query.is_cpu or value.dtype.itemsize > 2:
         return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
-    mask = mask.float() if mask is not None and mask.is_floating_point() else mask
+    if mask is not None:
+        mask = (mask.float() if mask.is_floating_point() else mask).expand(len(query), -1, -1, -1)
+    size, outputs = len(query) if query.requires_grad else max(1, WIDENED_KEYS // key[0].numel()), []
     with torch.autocast("cpu", enabled=False):
-        output, weights = sdpa_attention_forward(module, query.float(), key.float(), value.float(), mask, **kwargs)
-    return output.to(value.dtype), weights
+        for rows in (slice(at, at + size) for at in range(0, len(query), size)):
+            inputs = query[rows].float(), key[rows].float(), value[rows].float(), None if mask is None else mask[rows]
+            outputs.append(sdpa_attention_forward(module, *inputs, **kwargs)[0].to(value.dtype))
+    return torch.cat(outputs), None
 
 
 def widen_attention(model: Any) -> None:

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from lit_ctg.errors import UserError, first_line, unknown
-
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
+from lit_ctg.options import DTYPES
 
 
 @dataclass(frozen=True)
@@ -19,6 +18,7 @@ class Placement:
 
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     dtype: torch.dtype = torch.float32
+    is_int8: bool = False  # of the linear layers' weights. All else has `dtype`
 
     @classmethod
     def named(cls, device: str = "auto", dtype: str = "float32") -> "Placement":
@@ -27,13 +27,27 @@ class Placement:
         if device == "auto":
             device = "cuda" if torch.cuda.is_available() else "cpu"
         try:
-            return cls(torch.empty(0, device=device).device, DTYPES[dtype])
+            found = torch.empty(0, device=device).device
         except (RuntimeError, AssertionError, ImportError) as error:
             raise UserError(f"Cannot use the device {device} ({first_line(error)}). Try --device cpu.") from None
+        if dtype != "int8":
+            return cls(found, getattr(torch, dtype))
+        if not has_onednn(found):
+            raise UserError("int8 needs an x86 CPU with AVX2. Give --device cpu on one, or --dtype bfloat16.")
+        return cls(found, is_int8=True)
 
     @property
     def dtype_name(self) -> str:
-        return str(self.dtype).removeprefix("torch.")
+        return "int8" if self.is_int8 else str(self.dtype).removeprefix("torch.")
+
+    @property
+    def is_coarse(self) -> bool:
+        return self.is_int8 or self.dtype.itemsize == 2
+
+
+def has_onednn(device: torch.device) -> bool:
+    is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return device.type == "cpu" and is_x86 and torch.backends.mkldnn.is_available()
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:

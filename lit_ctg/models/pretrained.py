@@ -15,8 +15,9 @@ from transformers.utils import cached_file
 
 from lit_ctg.errors import UserError, first_line
 from lit_ctg.files import digest_files
-from lit_ctg.models.frozen import can_pack, speed_up, widen_attention
+from lit_ctg.models.frozen import speed_up, widen_attention
 from lit_ctg.models.hardware import Placement
+from lit_ctg.models.linear import linear_for
 
 MODEL_FILES = ("*.safetensors", "*.bin", "config.json", "tokenizer.json")
 _ONE_AT_A_TIME = threading.RLock()  # transformers patches torch's defaults while it loads
@@ -96,7 +97,7 @@ class Pretrained:
         return self.auto_class
 
     def prepare(self, model: nn.Module) -> None:
-        speed_up(model, can_pack(self.placement))
+        speed_up(model, linear_for(self.placement))
         if self.placement.device.type == "cpu" and self.placement.dtype.itemsize == 2:
             widen_attention(model)
 
@@ -114,9 +115,8 @@ class Pretrained:
 
     def plain_ids(self, texts: Sequence[str]) -> list[list[int]]:
         """With no special token, even where a text spells one."""
-        return self.tokenizer(list(texts), add_special_tokens=False, split_special_tokens=True, verbose=False)[
-            "input_ids"
-        ]
+        encoded = self.tokenizer(list(texts), add_special_tokens=False, split_special_tokens=True, verbose=False)
+        return encoded["input_ids"]
 
     def pad(self, sequences: Sequence[Sequence[int]], side: str = "right") -> tuple[Tensor, Tensor]:
         """Token ids [B, L], and a mask that is true at real tokens."""

@@ -21,7 +21,7 @@ def trainable(origin: Pretrained, lora_rank: int = 0, dropout: float | None = No
     if dropout is not None:
         options |= {name: dropout for name in vars(origin.config) if re.search(r"dropout(_rate)?$|pdrop$", name)}
     model = origin.load(**options)
-    speed_up(model, pack=False)
+    speed_up(model)
     widen_attention(model)
     for table in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
         table.requires_grad_(False)

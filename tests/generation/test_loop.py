@@ -5,11 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_ctg import UserError
+from lit_ctg.generation import steppers
 from lit_ctg.generation.backbone import LocalBackbone
 from lit_ctg.generation.rows import as_prompts
 from lit_ctg.generation.settings import Settings
 from lit_ctg.generation.siblings import SiblingStepper
 from lit_ctg.generation.steppers import CausalStepper
+from lit_ctg.models import frozen
 from lit_ctg.models.hardware import Placement
 from tests import tiny
 
@@ -42,8 +44,10 @@ class Scripted:
         return 99.0 * torch.nn.functional.one_hot(torch.tensor([next(self.tokens, 0)]), 330)
 
 
+@pytest.mark.parametrize("read_at_once", [12, 1000])
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_batched_greedy_text_is_that_of_uncached_transformers(models, name):
+def test_batched_greedy_text_is_that_of_uncached_transformers(models, name, read_at_once, monkeypatch):
+    monkeypatch.setattr(steppers, "CPU_TOKENS", read_at_once)
     backbone = LocalBackbone(getattr(models, name), placement=EXACT)
     rows = write(backbone, PROMPTS, temperature=0, max_new_tokens=12)
     assert [row.tokens for row in rows] == [stock_greedy(backbone, row.prompt_ids, 12) for row in rows]
@@ -147,10 +151,11 @@ def test_messages_go_through_the_chat_template(models):
         write(LocalBackbone(models.gpt2), [turns])
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.4)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.4), ("int8", 0.3)])
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
-def test_the_faster_layers_compute_the_stock_function(models, name, dtype, tolerance):
-    backbone = LocalBackbone(getattr(models, name), placement=Placement(dtype=dtype))
+def test_the_faster_layers_compute_the_stock_function(models, name, dtype, tolerance, monkeypatch):
+    monkeypatch.setattr(frozen, "WIDENED_KEYS", 1500)  # a few rows at a time
+    backbone = LocalBackbone(getattr(models, name), placement=Placement.named("cpu", dtype))
     rows = backbone.rows(as_prompts(PROMPTS), Settings())
     stock = LocalBackbone(backbone.name, placement=EXACT).load()
     expected = torch.stack([stock(torch.tensor([row.prompt_ids])).logits[0, -1] for row in rows]).log_softmax(dim=1)

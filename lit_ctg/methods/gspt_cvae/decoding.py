@@ -25,8 +25,11 @@ class LatentStepper(ConditionedStepper):
         self.latents = self.draw(rows)
         return self.bridge(self.latents)
 
-    def _advance(self, ids: Tensor) -> Tensor:
-        return self.bridge.favour(super()._advance(ids), self.hidden, self.latents, self.words)
+    def start(self, rows: Sequence[Row]) -> Tensor:
+        return self.bridge.favour(super().start(rows), self.hidden, self.latents, self.words)
+
+    def step(self, tokens: Tensor) -> Tensor:
+        return self.bridge.favour(super().step(tokens), self.hidden, self.latents, self.words)
 
     def keep(self, index: Tensor) -> None:
         super().keep(index)
