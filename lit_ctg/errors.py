@@ -1,5 +1,7 @@
 """Errors that the user can mend. The command line prints them without a traceback."""
 
+import shlex
+import sys
 from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib import import_module
@@ -28,4 +30,6 @@ def require(package: str, extra: str) -> ModuleType:
     try:
         return import_module(package)
     except ImportError as error:
-        raise UserError(f'This needs {package}. In the lit_ctg checkout, run: pip install ".[{extra}]"') from error
+        # By this interpreter, where lit-ctg is installed already, so pip adds the extra and looks for no other lit-ctg.
+        remedy = f'{shlex.quote(sys.executable)} -m pip install "lit-ctg[{extra}]"'
+        raise UserError(f"This needs {package}. Run: {remedy}") from error

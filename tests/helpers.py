@@ -89,9 +89,9 @@ def tiny_recipe(config, models, data, run, **changes):
         options |= {"model.reward.description": "It is {control}."}
     if config == "critic/detox":
         options |= {"model.reward.classifier": models.toxicity, "model.evaluation.toxicity_model": models.toxicity}
-    if config == "critic/chat":
+    if config.startswith("critic/chat"):
         options |= {"model.backbone": models.llama, "model.generation.truncate": "true"}
-    if config == "critic/examples":
+    if config.endswith("examples"):
         options |= {"model.encoder": models.encoder, "data.max_tokens": 12}
         del options["model.reward.classifier"]
     if config.startswith(PAIRED):

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from lit_ctg.baselines.settings import ClassConditionalSettings
-from lit_ctg.baselines.supervised import Supervised, text_nats
+from lit_ctg.baselines.supervised import Supervised
 from lit_ctg.baselines.untrained import GPT2
 from lit_ctg.data.labelled import Labelled
 from lit_ctg.errors import UserError
@@ -60,7 +60,7 @@ class ClassConditional(Supervised):
 
     def loss(self, batch: Labelled) -> Tensor:
         codes = [self.codes[not is_wanted] for is_wanted in batch.is_wanted.tolist()]
-        return text_nats(self.model, codes, batch.ids, batch.is_real) / batch.is_real.sum()
+        return self.text_nats(self.model, codes, batch.ids, batch.is_real) / batch.is_real.sum()
 
     @derived
     def guide(self) -> LocalBackbone:

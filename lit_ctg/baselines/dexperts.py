@@ -5,7 +5,7 @@ from copy import deepcopy
 
 from torch import Tensor
 
-from lit_ctg.baselines.supervised import Supervised, text_nats
+from lit_ctg.baselines.supervised import Supervised
 from lit_ctg.baselines.untrained import GPT2
 from lit_ctg.data.labelled import Labelled
 from lit_ctg.evaluation.options import Evaluation
@@ -49,7 +49,7 @@ class DExperts(Supervised):
         for model, is_its in ((self.expert, batch.is_wanted), (self.anti_expert, ~batch.is_wanted)):
             # DDP needs a gradient for every weight, so an expert with no text here reads one and discounts it.
             rows = is_its.nonzero()[:, 0].tolist() or [0]
-            nats = text_nats(model, [[self.backbone.start_id]] * len(rows), batch.ids[rows], batch.is_real[rows])
+            nats = self.text_nats(model, [[self.backbone.start_id]] * len(rows), batch.ids[rows], batch.is_real[rows])
             total.append(nats * is_its.any())
         return (total[0] + total[1]) / batch.is_real.sum()
 

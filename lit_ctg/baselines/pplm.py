@@ -55,9 +55,8 @@ class PPLM(Supervised):
     def loss(self, batch: Labelled) -> Tensor:
         with inference():
             states = self.backbone.model.base_model(input_ids=batch.ids, use_cache=False).last_hidden_state
-            mean = (states.to(self.head.weight.dtype) * batch.is_real[..., None]).sum(dim=1) / batch.is_real.sum(
-                dim=1, keepdim=True
-            )
+            is_real = batch.is_real[..., None]
+            mean = (states.to(self.head.weight.dtype) * is_real).sum(dim=1) / is_real.sum(dim=1)
         with torch.autocast(self.device.type, enabled=False):  # GPT-2's raw states are too large for half precision
             return binary_cross_entropy_with_logits(self.head(mean)[:, 0], batch.is_wanted.to(mean.dtype))
 

@@ -3,9 +3,7 @@
 from abc import abstractmethod
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 
 from lit_ctg.data.labelled import Labelled
 from lit_ctg.errors import UserError
@@ -13,6 +11,7 @@ from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.generation.backbone import LocalBackbone, Snapshot
 from lit_ctg.generation.settings import Settings
 from lit_ctg.training.controller import Controller
+from lit_ctg.training.losses import continuation_nats
 
 
 class Supervised(Controller):
@@ -56,16 +55,7 @@ class Supervised(Controller):
         """A tuned model as it is now, frozen and as fast as a backbone."""
         return Snapshot(self.needed["guide"], model)
 
-
-def text_nats(model: Any, prefixes: list[list[int]], ids: Tensor, is_real: Tensor) -> Tensor:
-    """The summed negative log-likelihood of texts [B, L], each after its own prefix."""
-    texts = [
-        torch.cat([row.new_tensor(prefix), row[real]]) for prefix, row, real in zip(prefixes, ids, is_real, strict=True)
-    ]
-    padded = nn.utils.rnn.pad_sequence(texts, batch_first=True, padding_value=-100)
-    targets = padded.clone()
-    for row, prefix in zip(targets, prefixes, strict=True):
-        row[: len(prefix)] = -100
-    # Padding is on the right, where causal attention never looks.
-    logits = model(input_ids=padded[:, :-1].clamp(min=0), use_cache=False).logits
-    return cross_entropy(logits.flatten(0, 1).float(), targets[:, 1:].flatten(), reduction="sum")
+    def text_nats(self, model: Any, prefixes: list[list[int]], ids: Tensor, is_real: Tensor) -> Tensor:
+        """The summed negative log-likelihood of texts [B, L], each after its own prefix."""
+        texts = [[*prefix, *row[real].tolist()] for prefix, row, real in zip(prefixes, ids, is_real, strict=True)]
+        return continuation_nats(model, *self.backbone.pad(texts), list(map(len, prefixes))).sum()

@@ -87,12 +87,8 @@ class BestOfN(Controller):
             }
             for row, pool in zip(chunk, pools, strict=True):
                 best = max(pool, key=merit.__getitem__)
-                row.tokens, row.text, row.finish_reason, row.error = (
-                    best.tokens,
-                    best.text,
-                    best.finish_reason,
-                    best.error,
-                )
+                row.tokens, row.text = best.tokens, best.text
+                row.finish_reason, row.error = best.finish_reason, best.error
                 yield row
 
 

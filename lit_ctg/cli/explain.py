@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 import lit_ctg
+from lit_ctg.cli.libraries import load_libraries
 from lit_ctg.cli.options import Parser, import_plugins
 from lit_ctg.cli.terminal import printable
 from lit_ctg.errors import UserError
@@ -26,10 +27,9 @@ def main(command: str, argv: list[str]) -> None:
     if args.top < 1:
         raise UserError("--top must be 1 or more.")
 
+    load_libraries()
     from lit_ctg.evaluation.tables import as_text
-    from lit_ctg.models.pretrained import hide_loading_bars
 
-    hide_loading_bars()
     critic: Any = lit_ctg.load(args.ckpt_path, device=args.device, dtype=args.dtype)
     if not (hasattr(critic, "words") and hasattr(critic, "values")):
         raise UserError(f"{args.ckpt_path} holds a {type(critic).__name__}, and only a critic can be explained.")

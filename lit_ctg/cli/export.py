@@ -1,25 +1,22 @@
-"""Save a checkpoint's tuned model as a stock Hugging Face folder, with any LoRA merged."""
+"""Save a checkpoint as a folder of safetensors and JSON, with no training state, to keep or to share.
+
+Where it tunes a whole model, as PPO does, that folder is also a stock Hugging Face model, with any LoRA merged.
+"""
 
 import logging
-from pathlib import Path
 
-from lit_ctg.cli.options import Parser, import_plugins
-from lit_ctg.errors import UserError
+import lit_ctg
+from lit_ctg.cli.libraries import load_libraries
+from lit_ctg.cli.options import CHECKPOINT, Parser, import_plugins
 
 
 def main(command: str, argv: list[str]) -> None:
     import_plugins(argv)
     parser = Parser(command, __doc__)
-    parser.add_argument("--ckpt_path", required=True, metavar="CKPT", help="A checkpoint of PPO or of a classifier.")
-    parser.add_argument("--output", required=True, type=Path, metavar="FOLDER", help="A new or empty folder.")
+    parser.add_argument("--ckpt_path", required=True, metavar="CKPT", help=CHECKPOINT)
+    parser.add_argument("--output", required=True, metavar="FOLDER", help="A new or empty folder.")
     parser.add_plugin()
     args = parser.parse(argv)
-    if args.output.is_file() or any(args.output.glob("*")):
-        raise UserError(f"{args.output} is in use. Choose another --output folder.")
-
-    from lit_ctg.models.pretrained import hide_loading_bars
-    from lit_ctg.training.checkpoints import load_module
-
-    hide_loading_bars()
-    load_module(args.ckpt_path).export(args.output)
-    logging.getLogger(__name__).info("The model is in %s", args.output)
+    load_libraries()
+    lit_ctg.export(args.ckpt_path, args.output)
+    logging.getLogger(__name__).info("The export is %s", args.output)

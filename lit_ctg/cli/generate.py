@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import logging
-import time
 from argparse import Namespace
-from collections import Counter
 from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import lit_ctg
-from lit_ctg.cli.options import Parser, import_plugins, typed
+from lit_ctg.cli.libraries import load_libraries
+from lit_ctg.cli.options import CHECKPOINT, Parser, import_plugins, typed
 from lit_ctg.cli.terminal import printable
 from lit_ctg.data.source import Reading
 from lit_ctg.errors import UserError
-from lit_ctg.files import digest, digest_files
+from lit_ctg.files import digest
 from lit_ctg.generation.settings import Settings
 
 if TYPE_CHECKING:
@@ -46,7 +45,7 @@ def generation_parser(command: str, description: str | None, args: list[str]) ->
     parser = Parser(command, description)
     controller = parser.add_mutually_exclusive_group(required=True)
     controller.add_argument(
-        "--ckpt_path", metavar="CKPT", nargs="+", action="extend", help="A trained checkpoint, or several to mix."
+        "--ckpt_path", metavar="CKPT", nargs="+", action="extend", help=f"{CHECKPOINT} Several are mixed."
     )
     controller.add_argument("--config", action="append", help="The config of a baseline that needs no training.")
     parser.add_argument("--backbone", help="Where the checkpoint's model folder is now, or the baseline's model.")
@@ -84,19 +83,17 @@ def prompts_of(args: Namespace) -> list[Prompt]:
     return read_prompts(args.input, reading, args.split, args.control)[: args.limit]
 
 
-def controller_of(args: Namespace) -> tuple[Controller, str]:
-    """The controller, and a digest of where it came from."""
-    from lit_ctg.training.recipe import Recipe
-    from lit_ctg.training.run import final_stage
-    from lit_ctg.training.stage import quieten
-
-    quieten()
+def controller_of(args: Namespace) -> Controller:
+    load_libraries()
     if args.ckpt_path:
         moved = {"backbone": args.backbone} if args.backbone else {}
-        controller = lit_ctg.load(args.ckpt_path, device=args.device, dtype=args.dtype, **moved)
-        return controller, digest_files(map(Path, args.ckpt_path))
+        return lit_ctg.load(args.ckpt_path, device=args.device, dtype=args.dtype, **moved)
+    from lit_ctg.training.recipe import Recipe
+    from lit_ctg.training.run import final_stage
+
     stage = final_stage(Recipe.read(args.config, {"model.backbone": args.backbone} if args.backbone else {}), None)
-    return stage.module.eval().place(args.device, args.dtype), digest(stage.config["model"])
+    stage.module.origin = digest(stage.config["model"])
+    return stage.module.eval().place(args.device, args.dtype)
 
 
 def main(command: str, argv: list[str]) -> None:
@@ -112,23 +109,23 @@ def main(command: str, argv: list[str]) -> None:
 
         refuse_existing(args.output, args.resume)
     prompts = prompts_of(args)
-    controller, origin = controller_of(args)
-    rows = controller.rows(prompts, **options)
+    controller = controller_of(args)
     if args.output:
-        save(controller, rows, args.output, controller.provenance(**options) | {"weights": origin}, args.resume)
+        results = controller.generate_to(args.output, prompts, resume=args.resume, **options)
     else:
-        _show(controller, rows)
+        _show(controller, rows := controller.rows(prompts, **options))
+        results = [row.result() for row in rows]
     if controller.usage:
         log.info(
             "API: %s", ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in controller.usage.items())
         )
-    if failed := [row for row in rows if row.error]:
-        raise UserError(f"{len(failed):,} of {len(rows):,} texts failed. Id {failed[0].prompt.id}: {failed[0].error}")
+    if failed := [result for result in results if result.error]:
+        raise UserError(f"{len(failed):,} of {len(results):,} texts failed. Id {failed[0].id}: {failed[0].error}")
 
 
 def _show(controller: Controller, rows: list[Row]) -> None:
     if len(rows) == 1 and controller.can_stream(rows[0].settings):
-        print(printable(rows[0].result().context), end=controller.separator)
+        print(printable(controller.shown_prompt(rows[0])), end="")
         shown = 0
         for row in controller.write(rows, streaming=True):
             print(printable(row.text[shown:]), end="", flush=True)
@@ -141,22 +138,3 @@ def _show(controller: Controller, rows: list[Row]) -> None:
         label = f"strength {row.strength:g} | " if len(row.settings.strength) > 1 else ""
         ends_group = following is None or following.prompt is not row.prompt
         print(label + printable(controller.display(row)), end="\n\n" if ends_group else "\n")
-
-
-def save(controller: Controller, rows: list[Row], path: Path, settings: dict[str, Any], resume: bool) -> None:
-    from tqdm import tqdm
-
-    from lit_ctg.generation.outputs import OutputFile
-
-    output = OutputFile(path, rows, settings)
-    controller.warm_up(rows[0].settings)  # a model that cannot load leaves no file, and loading is not timed
-    with output.open(resume) as remaining:
-        start = time.perf_counter()
-        finished = controller.write(remaining)
-        for row in tqdm(finished, total=len(rows), initial=len(rows) - len(remaining), unit="text", disable=None):
-            output.add(row)
-        if tokens := sum(len(row.tokens) for row in remaining):
-            output.settings["timing"] = {"seconds": time.perf_counter() - start, "tokens": tokens}
-        if controller.usage:  # with that of the runs that this one goes on from
-            output.settings["usage"] = controller.usage + Counter(output.settings.get("usage"))
-    log.info("Wrote %s texts to %s", f"{len(rows):,}", path)

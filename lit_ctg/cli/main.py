@@ -21,7 +21,7 @@ COMMANDS = {
     "generate": ("generate", "Write text with a checkpoint."),
     "serve": ("serve", "Serve a page and an OpenAI-compatible API."),
     "explain": ("explain", "Show the words that a critic favours, or a text's value."),
-    "export": ("export", "Save a tuned model as a stock Hugging Face folder."),
+    "export": ("export", "Save a checkpoint as a folder of safetensors, to share."),
     "evaluate": ("evaluate", "Score saved generations, and write a report."),
     "robustness": ("robustness", "Score a checkpoint on noisy, very short and out-of-domain prompts."),
     "tune": ("tune", "Pick the strongest setting within a perplexity budget."),

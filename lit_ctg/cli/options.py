@@ -8,6 +8,8 @@ from lit_ctg import plugins
 from lit_ctg.errors import UserError, unknown
 from lit_ctg.options import DTYPES, Options
 
+CHECKPOINT = "A checkpoint, a run, an export, or an export's name on Hugging Face."
+
 
 class Parser(ArgumentParser):
     def __init__(self, command: str, description: str | None) -> None:

@@ -4,12 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from lit_ctg.cli import generate
-from lit_ctg.cli.evaluate import check_report_folder
+from lit_ctg.cli.libraries import load_libraries
 from lit_ctg.cli.options import typed
 from lit_ctg.cli.terminal import printable
 from lit_ctg.data.source import Reading
 from lit_ctg.errors import UserError
-from lit_ctg.evaluation.options import Evaluation
+from lit_ctg.evaluation.options import Evaluation, check_report_folder
 from lit_ctg.evaluation.perturbations import noisy, short
 
 METRICS = ["rouge_1", "rouge_2", "rouge_l", "bleu", "perplexity", "dist_2"]
@@ -28,6 +28,7 @@ def main(command: str, argv: list[str]) -> None:
     evaluation = Evaluation.checked(**{"metrics": METRICS} | typed(args, Evaluation.model_fields))
     check_report_folder(args.output / "report")
 
+    load_libraries()
     from lit_ctg.data.prompts import read_prompts
     from lit_ctg.evaluation import tables
     from lit_ctg.evaluation.comparison import compare, metrics_for
@@ -45,12 +46,14 @@ def main(command: str, argv: list[str]) -> None:
     if args.other_domain:
         reading = Reading(prompt_column=args.other_prompt_column)
         tests["other-domain"] = read_prompts(args.other_domain, reading, control=args.control)[: len(clean)]
-    controller, origin = generate.controller_of(args)
-    settings = controller.provenance(**options) | {"weights": origin}
+    controller = generate.controller_of(args)
+    settings = controller.provenance(**options)
     metrics = metrics_for([System("", "", None, [], settings)], evaluation, controller.placement)
-    rows = {args.output / f"{name}.jsonl": controller.rows(prompts, **options) for name, prompts in tests.items()}
-    for path, own in rows.items():
-        generate.save(controller, own, path, settings, resume=True)
-    comparison = compare(read_systems(list(rows)), metrics)
+    files = {args.output / f"{name}.jsonl": prompts for name, prompts in tests.items()}
+    for prompts in files.values():
+        controller.rows(prompts, **options)  # refuses a bad one before any work
+    for path, prompts in files.items():
+        controller.generate_to(path, prompts, resume=True, **options)
+    comparison = compare(read_systems(list(files)), metrics)
     write_report(comparison, args.output / "report")
     print(printable(tables.as_text(tables.summary(comparison))))

@@ -5,6 +5,7 @@ import os
 import socket
 
 import lit_ctg
+from lit_ctg.cli.libraries import load_libraries
 from lit_ctg.cli.options import Parser, import_plugins, typed
 from lit_ctg.errors import UserError, require
 from lit_ctg.serving.limits import Limits
@@ -39,13 +40,12 @@ def main(command: str, argv: list[str]) -> None:
     except (OSError, OverflowError) as error:
         raise UserError(f"Cannot listen on {args.host}, port {args.port}: {error}. Choose another --port.") from None
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"  # parts of Gradio read only this
+    load_libraries()
     uvicorn, _ = require("uvicorn", "serve"), require("gradio", "serve")
 
     from lit_ctg.serving.app import build_app, model_names
     from lit_ctg.serving.engine import Engine
-    from lit_ctg.training.stage import quieten
 
-    quieten()
     with listener:
         names = args.name or model_names(args.ckpt_path)
         if not len(set(names)) == len(names) == len(args.ckpt_path):

@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+from lit_ctg.cli.libraries import load_libraries
 from lit_ctg.cli.options import Parser
 from lit_ctg.cli.terminal import printable
 from lit_ctg.cli.train import split_overrides
@@ -25,6 +26,7 @@ def main(command: str, argv: list[str]) -> None:
     for package in ("optuna", "matplotlib"):
         require(package, "sweep")
 
+    load_libraries()
     from lit_ctg.sweeps.results import write_results
     from lit_ctg.sweeps.workers import Sweep
 

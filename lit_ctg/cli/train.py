@@ -1,5 +1,6 @@
 """The commands that take a config: fit, validate, test, predict, fetch and dashboard."""
 
+from lit_ctg.cli.libraries import load_libraries
 from lit_ctg.cli.main import COMMANDS
 from lit_ctg.cli.options import Parser, import_plugins
 from lit_ctg.errors import UserError
@@ -46,6 +47,7 @@ def main(command: str, args: list[str]) -> None:
     recipe = Recipe.read(options.config, {key: value for key, value in overrides.items() if not key.endswith(".help")})
     import_plugins(own)
 
+    load_libraries()
     from lit_ctg.training import dashboards, fetching, run, stage
 
     if asks_help:

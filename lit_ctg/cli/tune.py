@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from lit_ctg.cli import generate
+from lit_ctg.cli.libraries import load_libraries
 from lit_ctg.cli.options import typed
 from lit_ctg.errors import UserError
 from lit_ctg.evaluation.options import Evaluation
@@ -34,6 +35,7 @@ def main(command: str, argv: list[str]) -> None:
     if args.save and (args.save.exists() or len(args.ckpt_path or []) != 1):
         raise UserError("--save needs a new file's name, and one --ckpt_path to copy.")
 
+    load_libraries()
     from lit_ctg.evaluation import tables, tuning
     from lit_ctg.evaluation.comparison import compare, metrics_for
     from lit_ctg.evaluation.systems import System, read_systems
@@ -41,10 +43,10 @@ def main(command: str, argv: list[str]) -> None:
 
     evaluation = Evaluation.checked(**typed(args, Evaluation.model_fields), metrics=[args.objective, *tuning.GUARDS])
     prompts = generate.prompts_of(args)
-    controller, origin = generate.controller_of(args)
-    settings = controller.provenance(**options) | {"weights": origin}
+    controller = generate.controller_of(args)
+    settings = controller.provenance(**options)
     metrics = metrics_for([System("", "", None, [], settings)], evaluation, controller.placement)
-    generate.save(controller, controller.rows(prompts, **options), args.output, settings, resume=True)
+    controller.generate_to(args.output, prompts, resume=True, **options)
     del controller
     found = tuning.trials(compare(read_systems([args.output]), metrics), args.objective, args.budget)
     rows = [

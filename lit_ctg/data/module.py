@@ -43,13 +43,8 @@ class CorpusData(LightningDataModule):
         super().__init__()
         if batch_size < 1 or eval_prompts < 1 or not 0 <= opening_words[0] <= opening_words[1]:
             raise UserError("data.batch_size and data.eval_prompts must be 1 or more, and opening_words must ascend.")
-        self.path, self.batch_size, self.eval_prompts, self.opening_words = (
-            path,
-            batch_size,
-            eval_prompts,
-            opening_words,
-        )
-        self.reading = Reading(**reading)
+        self.path, self.reading = path, Reading(**reading)
+        self.batch_size, self.eval_prompts, self.opening_words = batch_size, eval_prompts, opening_words
 
     @cached_property
     def reader(self) -> Reader:

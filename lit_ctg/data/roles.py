@@ -62,13 +62,13 @@ class Roles:
                 return role
             if role in self.ambiguous:
                 raise UserError(self.question(role))
-        raise UserError(
-            f"No column holds the {choices[0]}. Set {choices[0]}_column to one of: {', '.join(self.columns)}."
-        )
+        raise UserError(f"No column holds the {choices[0]}. {self._remedy(choices[0])}")
 
     def question(self, role: str) -> str:
-        options = " or ".join(self.ambiguous[role])
-        return f"The {role} could be {options}. Set {role}_column. The columns are: {', '.join(self.columns)}."
+        return f"The {role} could be {' or '.join(self.ambiguous[role])}. {self._remedy(role)}"
+
+    def _remedy(self, role: str) -> str:
+        return f"Set --{role}_column (for fit, --data.{role}_column) to one of: {', '.join(self.columns)}."
 
 
 def find_roles(sample: Sequence[dict[str, Any]], reading: Reading) -> Roles:

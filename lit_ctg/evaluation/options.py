@@ -1,13 +1,23 @@
-"""Which metrics to compute, and with which judges."""
+"""Which metrics to compute, with which judges, and where the report may go."""
 
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
+from lit_ctg.errors import UserError
 from lit_ctg.options import Options
 
 SENTIMENT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 ZERO_SHOT_MODEL = "facebook/bart-large-mnli"
+HEADLINE = ["held_out_judge", "training_scorer", "perplexity", "dist_1", "dist_2", "dist_3", "length"]
+REPORT_FILES = ("metrics.json", "report.html", "table.csv", "table.tex", "curve.svg")
+
+
+def check_report_folder(folder: Path) -> None:
+    in_the_way = [name for name in REPORT_FILES if (folder / name).exists()]
+    if folder.is_file() or (in_the_way and not (folder / "details.json").exists()):
+        raise UserError(f"{folder} holds something other than a report. Choose another --output folder.")
 
 
 class Evaluation(Options):

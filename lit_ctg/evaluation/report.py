@@ -16,7 +16,7 @@ from lit_ctg.generation.rows import Result
 SAMPLE_PROMPTS = 12
 
 
-def _plain(table: Table, comparison: Comparison) -> dict[str, Any]:
+def as_plain(table: Table, comparison: Comparison) -> dict[str, Any]:
     return {
         system: {metric: values[metric]._asdict() for metric in comparison.metrics if metric in values}
         for system, values in table.items()
@@ -46,10 +46,10 @@ def write_report(comparison: Comparison, folder: Path) -> None:
             for system in comparison.systems
         },
         "baseline": comparison.baseline.name,
-        "differences": _plain(comparison.differences, comparison),
+        "differences": as_plain(comparison.differences, comparison),
         "paired_prompts": comparison.paired_prompts,
         "seeds": comparison.over_seeds(),
-        "groups": {group: _plain(table, comparison) for group, table in comparison.groups.items()},
+        "groups": {group: as_plain(table, comparison) for group, table in comparison.groups.items()},
     }
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("lit_ctg.evaluation", "."), autoescape=True, trim_blocks=True
@@ -64,7 +64,7 @@ def write_report(comparison: Comparison, folder: Path) -> None:
         samples=_samples(comparison),
     )
     write_json(folder / "details.json", details)
-    write_json(folder / "metrics.json", _plain(comparison.values, comparison))
+    write_json(folder / "metrics.json", as_plain(comparison.values, comparison))
     write_text(folder / "table.csv", tables.as_csv(comparison))
     write_text(folder / "table.tex", tables.as_latex(comparison))
     write_text(folder / "report.html", page)

@@ -23,6 +23,13 @@ BATCH_TOKENS = 32_768  # long prompts go in smaller batches, which bounds the ca
 Encode = Callable[[Prompt, Settings, float], list[int]]  # a prompt's ids at a strength
 
 
+def batches(rows: Sequence[Row], drafts: int = 1) -> Iterator[list[Row]]:
+    """Rows of similar length. Each stands for so many `drafts`."""
+    lengths = [(len(row.prompt_ids) + row.settings.max_new_tokens) * drafts for row in rows]
+    for batch in by_length(lengths, max(1, rows[0].settings.batch_size // drafts) if rows else 1, BATCH_TOKENS):
+        yield [rows[index] for index in batch]
+
+
 class LocalBackbone(Pretrained):
     def model_class(self) -> Any:
         return (
@@ -154,13 +161,19 @@ class LocalBackbone(Pretrained):
         """The new text alone. A character that is still short of bytes is left out."""
         tokens = row.tokens[:-1] if row.tokens and row.tokens[-1] in self.end_ids else row.tokens
         # Decoded after the prompt, since some tokenizers drop a leading space.
-        before = [] if self.config.is_encoder_decoder else row.prompt_ids
-        start = len(self._text(before))
+        before, start = self._ending([] if self.config.is_encoder_decoder else row.prompt_ids)
         for kept in range(len(tokens), max(-1, len(tokens) - 4), -1):  # a character has at most four bytes
             text = self._text(before + tokens[:kept])[start:]
             if not text.endswith("\ufffd"):
                 return text
         return self._text(before + tokens)[start:].rstrip("\ufffd")
+
+    def _ending(self, ids: list[int]) -> tuple[list[int], int]:
+        """A prompt's last few tokens, from a whole character on, and the length of their text."""
+        for start in range(len(ids) - 4, max(0, len(ids) - 12), -1):
+            if (text := self._text(ids[start:])) and "\ufffd" not in text:
+                return ids[start:], len(text)
+        return ids, len(self._text(ids))
 
     def _text(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
@@ -172,11 +185,9 @@ class LocalBackbone(Pretrained):
     def write(
         self, rows: Sequence[Row], stepper: Callable[[], loop.Stepper] | None = None, streaming: bool = False
     ) -> Iterator[Row]:
-        """Run the rows through the token loop, in batches of similar length."""
-        lengths = [len(row.prompt_ids) + row.settings.max_new_tokens for row in rows]
-        for batch in by_length(lengths, rows[0].settings.batch_size if rows else 1, BATCH_TOKENS):
-            steps = (stepper or self.stepper)()
-            yield from loop.run(steps, [rows[index] for index in batch], self.end_ids, self.decode, streaming)
+        """Run the rows through the token loop."""
+        for batch in batches(rows):
+            yield from loop.run((stepper or self.stepper)(), batch, self.end_ids, self.decode, streaming)
 
 
 class Snapshot(LocalBackbone):

@@ -1,11 +1,14 @@
 """A key-value cache that is allocated once."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import DynamicCache, EncoderDecoderCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+MOST_ROOM = 256  # positions that are allocated ahead
 
 
 class BufferedLayer(DynamicLayer):
@@ -13,7 +16,7 @@ class BufferedLayer(DynamicLayer):
 
     def __init__(self, room: int) -> None:
         super().__init__()
-        self.room = room
+        self.room = min(room, MOST_ROOM)
         self.buffers: list[Tensor] = []
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -72,10 +75,18 @@ def buffered_cache(config: Any, new_tokens: int) -> Any:
     """Sliding layers keep their whole past too, so that it can be rolled back. The mask applies their window."""
     cache = DynamicCache(config=config)
     cache.layers = [
-        BufferedLayer(room=min(new_tokens, 256)) if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) else layer
+        BufferedLayer(new_tokens) if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) else layer
         for layer in cache.layers
     ]
     return cache
+
+
+def encoder_decoder_cache(new_tokens: int) -> Any:
+    """Its layers are made as they are used, since a T5's config gives its encoder's depth."""
+    own, crossing = DynamicCache(), DynamicCache()
+    for cache, room in ((own, new_tokens), (crossing, 0)):
+        cache.layer_class_to_replicate = partial(BufferedLayer, room)  # type: ignore[assignment]
+    return EncoderDecoderCache(own, crossing)
 
 
 def is_buffered(cache: Any) -> bool:

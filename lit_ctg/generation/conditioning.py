@@ -63,7 +63,7 @@ class ConditionedStepper(CausalStepper):
     def read_group(self, prompts: list[tuple[int, ...]], group: list[int], room: int) -> Tensor:
         self.conditioning = self.whole.select(group)
         ids, is_real = self.backbone.pad([prompts[at] for at in group], side="left")
-        self.cache = self.conditioning.fill(buffered_cache(self.model.config, ids.shape[1] + room), self.model.dtype)
+        self.cache = self.conditioning.fill(buffered_cache(self.model.config, room), self.model.dtype)
         self.is_real = self.conditioning.mask(is_real)
         return self._advance(ids)
 

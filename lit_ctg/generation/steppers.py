@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_outputs import BaseModelOutput
 
-from lit_ctg.generation.cache import buffered_cache, is_buffered
+from lit_ctg.generation.cache import buffered_cache, encoder_decoder_cache, is_buffered
 from lit_ctg.generation.rows import Row
 from lit_ctg.models.hardware import widened
 from lit_ctg.models.pretrained import by_length, positions
@@ -37,6 +37,8 @@ def _joined(groups: list[Tensor]) -> Tensor:
 class CausalStepper:
     """Left-padded and cached. It can also keep the states of some `layers`, side by side as F features."""
 
+    cache: Any
+    is_real: Tensor  # [B, L], over the cache
     hidden: Tensor  # [B, F], at each row's last token
     prompt_states: Tensor  # [B, at most prompt_window, F], at the prompt's last tokens; valid after `start`
 
@@ -121,10 +123,11 @@ class Seq2SeqStepper:
     def __init__(self, backbone: LocalBackbone) -> None:
         self.backbone = backbone
         self.model = backbone.model
-        self.cache: Any = None
 
     def start(self, rows: Sequence[Row]) -> Tensor:
         self.encoded, self.is_real = self.encode(rows)
+        room = max(row.settings.max_new_tokens for row in rows)
+        self.cache = encoder_decoder_cache(room)
         start = self.model.generation_config.decoder_start_token_id
         return self.step(torch.full((len(rows),), start, device=self.encoded.device))
 
@@ -146,7 +149,6 @@ class Seq2SeqStepper:
             cache=self.cache,
             use_cache=True,
         )
-        self.cache = output.cache
         return widened(output.logits[:, -1])
 
     def keep(self, index: Tensor) -> None:

@@ -16,14 +16,13 @@ from lit_ctg.errors import UserError, require, unknown
 from lit_ctg.files import digest, write_json
 from lit_ctg.sweeps.space import Space
 from lit_ctg.sweeps.trial import Reporter, open_study, run_trial, trial_of
-from lit_ctg.training.plan import plan, stage_options
+from lit_ctg.training.plan import DECODING, plan, stage_options
 from lit_ctg.training.processes import launch
 from lit_ctg.training.recipe import Recipe
 from lit_ctg.training.stage import Stage, parse_stages
+from lit_ctg.training.stopping import SIGNALS
 
 log = logging.getLogger(__name__)
-DECODING = ("model.generation.", "model.evaluation.", "data.eval_prompts")
-INTERRUPTED = {128 + signal.SIGINT, 128 + signal.SIGTERM, 128 + getattr(signal, "SIGUSR1", signal.SIGTERM)}
 
 
 class Sweep:
@@ -109,7 +108,7 @@ class Sweep:
                 twin and self.root / twin["checkpoint"],
             )
             code = launch(stages[-1].processes, run_trial, recipe, reporter, trained or None)
-        if code in INTERRUPTED or self.stopping.is_set():  # it stays running, for the next worker
+        if code - 128 in SIGNALS or self.stopping.is_set():  # it stays running, for the next worker
             raise SystemExit(code or 128 + signal.SIGINT)
         result = json.loads(path.read_bytes()) if path.exists() else {}
         if code and "error" not in result:

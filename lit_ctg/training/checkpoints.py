@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import logging
+import re
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, TypeVar, get_type_hints
@@ -11,15 +14,23 @@ from typing import Any, TypeVar, get_type_hints
 import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic_core import to_jsonable_python
 
 from lit_ctg.errors import UserError, first_line, unknown
-from lit_ctg.files import atomic
+from lit_ctg.files import atomic, digest_files
 from lit_ctg.options import explain
 from lit_ctg.plugins import STORED
 from lit_ctg.training.controller import Controller
+from lit_ctg.training.exports import CONFIG, locate, read_export, write_export
 from lit_ctg.training.module import FORMAT, BaseModule, Pin, pinned
 
 Module = TypeVar("Module", bound=BaseModule)
+log = logging.getLogger(__name__)
+# Lightning also saves the DataModule and the precision plugin, each under the name of its class.
+LIGHTNINGS_OWN = re.compile(
+    r"epoch|global_step|pytorch-lightning_version|state_dict|loops|callbacks|optimizer_states|lr_schedulers"
+    r"|(datamodule_)?(hparams_name|hyper_parameters)|[A-Z].*"
+)
 
 
 class Header(BaseModel):
@@ -28,15 +39,11 @@ class Header(BaseModel):
     pretrained: dict[str, Pin]
 
 
-def read(path: str | Path) -> dict[str, Any]:
-    """Weights-only, so a stranger's file cannot run code."""
-    if not Path(path).is_file():
-        raise UserError(f"There is no checkpoint {path}. Training writes one to RUN/checkpoints/last.ckpt.")
+def read(path: str | Path, mmap: bool = False) -> dict[str, Any]:
+    """Weights-only, so a stranger's file cannot run code. With `mmap`, an optimiser's state takes no memory."""
+    file = locate(path)
     try:
-        with zipfile.ZipFile(path) as archive:  # torch writes checksums and never checks them
-            if archive.testzip():
-                raise zipfile.BadZipFile
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        checkpoint = read_export(file) if file.name == CONFIG else _read_archive(file, mmap)
         version = checkpoint["lit_ctg"]["format"]
         if version <= FORMAT:
             Header.model_validate(checkpoint["lit_ctg"])
@@ -46,6 +53,13 @@ def read(path: str | Path) -> dict[str, Any]:
     if version > FORMAT:
         raise UserError(f"{path} has format {version}, and this lit_ctg reads up to {FORMAT}. Upgrade lit_ctg.")
     return checkpoint
+
+
+def _read_archive(file: Path, mmap: bool) -> dict[str, Any]:
+    with zipfile.ZipFile(file) as archive:  # torch writes checksums and never checks them
+        if archive.testzip():
+            raise zipfile.BadZipFile
+    return torch.load(file, map_location="cpu", weights_only=True, mmap=mmap)
 
 
 def pins_of(checkpoint: dict[str, Any]) -> dict[str, Pin]:
@@ -88,7 +102,10 @@ def build(module_class: type[Module], stored: dict[str, Any], given: dict[str, A
 
 
 def load_module(path: str | Path, **options: Any) -> BaseModule:
-    checkpoint = read(path)
+    return _module_of(read(path, mmap=True), options)
+
+
+def _module_of(checkpoint: dict[str, Any], options: dict[str, Any]) -> BaseModule:
     if "evaluation" in checkpoint["hyper_parameters"]:  # it can name an endpoint, a key and files to read
         checkpoint["hyper_parameters"]["evaluation"] = {}
     with pinned(pins_of(checkpoint)):
@@ -97,11 +114,33 @@ def load_module(path: str | Path, **options: Any) -> BaseModule:
     return module.eval()
 
 
-def load_controller(path: str | Path, **options: Any) -> Controller:
-    module = load_module(path, **options)
-    if not isinstance(module, Controller):
-        raise UserError(f"{path} holds a {type(module).__name__}, which does not generate text.")
-    return module
+def load_controller(paths: Sequence[str | Path], **options: Any) -> Controller:
+    """Several checkpoints steer together."""
+    files, controllers = list(map(locate, paths)), []
+    for file in files:
+        if not isinstance(module := load_module(file, **options), Controller):
+            raise UserError(f"{file} holds a {type(module).__name__}, which does not generate text.")
+        controllers.append(module)
+    first, *others = controllers
+    controller = first.join(others) if others else first
+    controller.origin = digest_files(files)
+    return controller.eval()
+
+
+def export(path: str | Path, folder: Path) -> None:
+    """What `load` needs and, where the checkpoint tunes a whole model, that model in its stock form."""
+    if folder.is_file() or any(folder.glob("*")):
+        raise UserError(f"{folder} is in use. Choose a new or empty folder.")
+    checkpoint = read(path, mmap=True)
+    module = _module_of(checkpoint, {})
+    if module.exports:
+        module.export(folder)
+    entries = {name: entry for name, entry in checkpoint.items() if not LIGHTNINGS_OWN.fullmatch(name)}
+    entries["hyper_parameters"] = to_jsonable_python(dict(module.hparams))  # as loaded: with no endpoint's address
+    write_export(entries, checkpoint["state_dict"], folder)
+    for model in module.needed.values():
+        if Path(model.name).is_dir():
+            log.warning("It needs the model folder %s, which is not part of it.", model.name)
 
 
 def load_weights(module: BaseModule, checkpoint: dict[str, Any]) -> None:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import logging
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torchmetrics import MeanMetric
+from tqdm import tqdm
 
 from lit_ctg.errors import UserError
 from lit_ctg.evaluation.base import TextMetric
@@ -19,6 +23,7 @@ from lit_ctg.evaluation.catalogue import make_metrics
 from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.generation.backbone import LocalBackbone
 from lit_ctg.generation.loop import Stepper
+from lit_ctg.generation.outputs import OutputFile, refuse_existing
 from lit_ctg.generation.rows import Prompt, PromptLike, Result, Row, as_prompts
 from lit_ctg.generation.settings import ROW_OPTIONS, Settings
 from lit_ctg.scoring.rewards import Reward
@@ -26,6 +31,8 @@ from lit_ctg.scoring.scorer import Scorer
 from lit_ctg.training.module import BaseModule
 from lit_ctg.training.shards import Shard
 from lit_ctg.training.tracking import Bars, log_samples
+
+log = logging.getLogger(__name__)
 
 
 class Controller(BaseModule):
@@ -37,6 +44,7 @@ class Controller(BaseModule):
     page = "lit_ctg.serving.page"  # the module whose `tabs` shows it under `serve`
     plot_name: str | None = None
     separator = ""  # shown between a prompt and its text
+    origin: str | None = None  # a digest of the files or the config that it was loaded from
     reserved_tokens = 0  # of the context, for what the method adds to a prompt
 
     def __init__(self, backbone: str, generation: Settings, evaluation: Evaluation) -> None:
@@ -80,14 +88,19 @@ class Controller(BaseModule):
         """Whether the terminal can show a text as it is written, with nothing added by `display`."""
         return True
 
+    def shown_prompt(self, row: Row) -> str:
+        """What stands before the text in the terminal."""
+        is_reply = row.settings.chat and isinstance(row.prompt.content, str)
+        return row.result().context + ("\n" if is_reply else self.separator)
+
     def display(self, row: Row) -> str:
         """A finished row, for the terminal."""
-        if self.separator:
-            return row.result().context + self.separator + row.text
+        if self.separator or row.settings.chat:
+            return self.shown_prompt(row) + row.text
         return " ".join(row.result().whole.split())
 
     def provenance(self, **options: Any) -> dict[str, Any]:
-        """All that decides a text, apart from the trained weights."""
+        """All that decides a text."""
         settings = self.generation.replace(**options)
         return {
             "method": type(self).__name__,
@@ -97,6 +110,7 @@ class Controller(BaseModule):
             "label": self.reward.label if self.reward and self.reward.is_one_class else self.evaluation.label,
             **settings.model_dump(),
             **self.describe(settings),
+            "weights": self.origin,
         }
 
     def generate(
@@ -113,6 +127,31 @@ class Controller(BaseModule):
     ) -> Iterator[Result]:
         """Pieces of text as they are written. Joined by id, sample and strength, they are what `generate` gives."""
         return _pieces(self.write(self.rows(prompts, control, **options), streaming=True))
+
+    def generate_to(
+        self,
+        output: str | Path,
+        prompts: str | Iterable[PromptLike | Prompt],
+        control: str | None = None,
+        resume: bool = False,
+        **options: Any,
+    ) -> list[Result]:
+        """Write the shell's output file. Returns the results of this call, so not those that `resume` found there."""
+        refuse_existing(path := Path(output), resume)
+        rows = self.rows(prompts, control, **options)
+        file = OutputFile(path, rows, self.provenance(**options))
+        # A model that cannot load leaves no file, and loading is not timed.
+        self.warm_up(self.generation.replace(**options))
+        with file.open(resume) as remaining:
+            start, found, before = time.perf_counter(), len(rows) - len(remaining), self.usage.copy()
+            for row in tqdm(self.write(remaining), total=len(rows), initial=found, unit="text", disable=None):
+                file.add(row)
+            if tokens := sum(len(row.tokens) for row in remaining):
+                file.settings["timing"] = {"seconds": time.perf_counter() - start, "tokens": tokens}
+            if self.usage:  # with that of the runs that this one goes on from
+                file.settings["usage"] = self.usage - before + Counter(file.settings.get("usage"))
+        log.info("Wrote %s texts to %s", f"{len(rows):,}", path)
+        return [row.result() for row in remaining]
 
     def rows(
         self, prompts: str | Iterable[PromptLike | Prompt], control: str | None = None, **options: Any

@@ -1,5 +1,6 @@
 """Losses that several methods share."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,21 @@ def token_nats(logits: Tensor, targets: Tensor, temperature: float = 1.0) -> Ten
     size = CPU_ROWS if logits.is_cpu else len(logits)
     parts = (widened(part) if temperature == 1 else widened(part) / temperature for part in logits.split(size))
     return torch.cat([cross_entropy(*pair, reduction="none") for pair in zip(parts, targets.split(size), strict=True)])
+
+
+def is_predicted(is_real: Tensor, starts: Sequence[int]) -> Tensor:
+    """[B, L - 1]: whether the next token is real, and lies at its row's start or beyond. Padding is on the right."""
+    steps = torch.arange(1, is_real.shape[1], device=is_real.device)
+    return is_real[:, 1:] & (steps >= steps.new_tensor(starts)[:, None])
+
+
+def continuation_nats(
+    model: Any, ids: Tensor, is_real: Tensor, starts: Sequence[int], temperature: float = 1.0
+) -> Tensor:
+    """[N], row by row: a causal model's nats for the tokens from each row's start. It never looks at the padding."""
+    is_scored = is_predicted(is_real, starts)
+    logits, _ = scored_logits(model, is_scored, input_ids=ids[:, :-1], use_cache=False)
+    return token_nats(logits, ids[:, 1:][is_scored], temperature)
 
 
 def scored_logits(model: Any, is_scored: Tensor, **inputs: Any) -> tuple[Tensor, Tensor]:

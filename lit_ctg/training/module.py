@@ -20,7 +20,7 @@ from lit_ctg.data.loaders import run_seed
 from lit_ctg.errors import UserError
 from lit_ctg.files import digest
 from lit_ctg.models.hardware import Placement
-from lit_ctg.models.pretrained import Pretrained, hide_loading_bars
+from lit_ctg.models.pretrained import Pretrained
 from lit_ctg.training.shards import Shard
 
 FORMAT = 1
@@ -195,7 +195,7 @@ class BaseModule(LightningModule):
 
     def export(self, folder: Path) -> None:
         """Write the trained model as a stock Hugging Face folder."""
-        raise UserError(f"A {type(self).__name__} leaves its backbone as it is, so it has no model to export.")
+        raise UserError(f"A {type(self).__name__} leaves its backbone as it is, so it has no stock model.")
 
     def on_fit_end(self) -> None:
         if self.exports and self.trainer.is_global_zero and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
@@ -214,7 +214,6 @@ class BaseModule(LightningModule):
     @classmethod
     def open(cls, path: str | Path, device: str = "auto", dtype: str = "float32") -> Self:
         """A checkpoint that must hold this kind of module."""
-        hide_loading_bars()
         module = cls.load_from_checkpoint(path)
         if not isinstance(module, cls):
             raise UserError(f"{path} holds a {type(module).__name__}. Give the checkpoint of a {cls.__name__}.")

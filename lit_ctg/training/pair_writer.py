@@ -21,7 +21,7 @@ from lit_ctg.models.hardware import inference
 from lit_ctg.models.tuned import trainable
 from lit_ctg.options import Options
 from lit_ctg.training.controller import Controller
-from lit_ctg.training.losses import scored_logits, token_nats
+from lit_ctg.training.losses import is_predicted, scored_logits, token_nats
 from lit_ctg.training.module import derived, from_all_processes
 
 WORD = re.compile(r"\w+|[^\w\s]")  # for perplexity per word, a punctuation mark is one
@@ -119,8 +119,7 @@ class PairWriter(Controller):
         ids, is_real = self.backbone.pad(
             [[*opening, *pair.text, *[self.end] * pair.is_whole] for opening, pair in zip(openings, pairs, strict=True)]
         )
-        starts = ids.new_tensor([[1 if whole else len(opening)] for opening in openings])
-        is_scored = (is_real & (torch.arange(ids.shape[1], device=ids.device) >= starts))[:, 1:]
+        is_scored = is_predicted(is_real, [1 if whole else len(opening) for opening in openings])
         if conditioning:
             # Padding is on the right, where causal attention never looks.
             mask = conditioning.mask(torch.ones_like(is_scored))

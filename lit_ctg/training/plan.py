@@ -15,12 +15,9 @@ from lit_ctg.generation.settings import OPERATIONAL
 from lit_ctg.training.stage import Stage
 
 # Changing one of these continues a stage from its checkpoint.
-ADJUSTABLE = (
-    *(f"trainer.{name}" for name in ("max_steps", "max_epochs", "min_steps", "min_epochs", "max_time")),
-    "model.generation.",
-    "model.evaluation.",
-    "data.eval_prompts",
-)
+DECODING = ("model.generation.", "model.evaluation.", "data.eval_prompts")
+LIMITS = ("max_steps", "max_epochs", "min_steps", "min_epochs", "max_time")
+ADJUSTABLE = (*DECODING, *(f"trainer.{name}" for name in LIMITS))
 # The trainer's options that shape the weights. The rest are hardware and logging.
 SHAPING = (
     "accumulate_grad_batches",

@@ -18,6 +18,7 @@ from lit_ctg.files import write_json, write_text
 from lit_ctg.generation.outputs import write_results
 from lit_ctg.training import checkpoints
 from lit_ctg.training.controller import Controller
+from lit_ctg.training.exports import locate
 from lit_ctg.training.module import from_all_processes, pinned
 from lit_ctg.training.plan import Step, plan
 from lit_ctg.training.recipe import Recipe
@@ -39,13 +40,13 @@ def dump(stages: list[Stage]) -> str:
 
 
 def _checkpoint_path(root: Path, name: str) -> Path:
-    return root / "checkpoints" / f"{name}.ckpt" if name in ("last", "best") else Path(name)
+    return locate(root / "checkpoints" / f"{name}.ckpt" if name in ("last", "best") else name)
 
 
 def fit(
     recipe: Recipe, ckpt_path: str | None = None, init_from: str | None = None, callbacks: Sequence[Callback] = ()
-) -> None:
-    """`callbacks` join the last stage."""
+) -> Path:
+    """Returns where the last checkpoint is written. `callbacks` join the last stage."""
     stages = parse_stages(recipe)
     root = stages[0].root
     given = None if ckpt_path in (None, "last") else _checkpoint_path(root, str(ckpt_path))
@@ -61,16 +62,15 @@ def fit(
             raise UserError(f"{init_from} holds a {trained.__name__}, which this config does not train.")
         for stage in fitting + [stage for stage in stages if stage.module_class in trained.parts]:
             stage.init_from = init_from
-    sources = [given, init_from, *(stage.checkpoints / "last.ckpt" for stage in stages if is_own)]
-    found = [
-        checkpoints.pins_of(checkpoints.read(path))
-        for path in sources
-        if path and (path == given or Path(path).exists())
-    ]
+    own = [last for stage in stages if is_own and (last := stage.checkpoints / "last.ckpt").exists()]
+    found = [checkpoints.pins_of(checkpoints.read(path, mmap=True)) for path in filter(None, (given, init_from, *own))]
     with pinned(dict(ChainMap(*found))):
         steps = plan(stages)
     if given:
-        checkpoints.load_weights(stages[-1].module, checkpoints.read(given))
+        if "loops" not in (checkpoint := checkpoints.read(given)):
+            raise UserError(f"{ckpt_path} is an export, which has no training state. Give it as --init_from.")
+        checkpoints.load_weights(stages[-1].module, checkpoint)
+        del checkpoint
         steps[-1].action = "resume"
     check_login(stages)
     config = dump(stages)
@@ -81,8 +81,10 @@ def fit(
             _run(step, config, *((given, callbacks) if step is steps[-1] else (None, ())))
         vars(step.stage).pop("built", None)  # frees its models
         gc.collect()
-    if stages[-1].kind == "fit" and (last := stages[-1].checkpoints / "last.ckpt").exists():
+    last = stages[-1].checkpoints / "last.ckpt"
+    if stages[-1].kind == "fit" and last.exists():
         say(f"Done. The checkpoint is {last}")
+    return last
 
 
 class _Opening(Callback):

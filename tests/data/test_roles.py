@@ -31,7 +31,7 @@ def test_usual_names(columns, expected):
 
 def test_two_readings_stop_and_name_the_option(tmp_path):
     path = saved(tmp_path, "a.csv", "review,comment,stars\na,b,4")
-    with pytest.raises(UserError, match=r"review or comment. Set text_column.*review, comment, stars"):
+    with pytest.raises(UserError, match=r"review or comment. Set --text_column.*review, comment, stars"):
         read_prompts(path)
     assert read_prompts(path, Reading(text_column="COMMENT"))[0].content == "b"
 

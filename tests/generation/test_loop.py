@@ -86,17 +86,17 @@ def spelling(request, models):
     return LocalBackbone(getattr(models, request.param))
 
 
-def scripted(backbone, text, cut=None, **options):
+def scripted(backbone, text, cut=None, opening="The 東", **options):
     """The row's text after each step."""
-    prompt = backbone.tokenizer.encode("The 東")
-    tokens = backbone.tokenizer.encode("The 東" + text)[len(prompt) :][:cut]
-    rows = backbone.rows(as_prompts(["The 東"]), Settings(temperature=0, max_new_tokens=80, **options))
+    prompt = backbone.tokenizer.encode(opening)
+    tokens = backbone.tokenizer.encode(opening + text)[len(prompt) :][:cut]
+    rows = backbone.rows(as_prompts([opening]), Settings(temperature=0, max_new_tokens=76, **options))
     return [row.text for row in backbone.write(rows, lambda: Scripted(tokens), streaming=True)]
 
 
-@given(st.text("ab é😀東京👩‍💻\n", max_size=12))
-def test_streamed_text_only_grows_and_comes_out_whole(spelling, text):
-    shown = scripted(spelling, text)
+@given(st.text("ab é😀東京👩‍💻\n", max_size=12), st.text("x é😀", max_size=3))
+def test_streamed_text_only_grows_and_comes_out_whole(spelling, text, middle):
+    shown = scripted(spelling, text, opening=f"The{middle}東")
     assert shown[-1] == text
     assert all(text.startswith(part) for part in shown)
 
@@ -210,6 +210,24 @@ def test_other_architectures_give_the_stock_text_and_look_ahead_rightly_or_not_a
     ahead = stepper.look_ahead(torch.tensor([[7, 8, 9]] * len(rows)))[:, 2]
     expected = [backbone.load().base_model(torch.tensor([[*row.prompt_ids, 9]]))[0][0, -1] for row in rows[::2]]
     torch.testing.assert_close(ahead[::2], torch.stack(expected), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        ("t5", {"d_kv": 8, "d_ff": 48, "num_decoder_layers": 3, "initializer_factor": 3.0}),
+        ("bart", {"decoder_layers": 3, "decoder_attention_heads": 4, "init_std": 0.3, "forced_eos_token_id": None}),
+    ],
+)
+def test_an_encoder_decoder_whose_decoder_is_deeper_gives_the_stock_text(kind, sizes, tmp_path):
+    torch.manual_seed(0)
+    ids = {"eos_token_id": 0, "pad_token_id": 1, "decoder_start_token_id": 1}
+    config = transformers.AutoConfig.for_model(kind, **SMALL, **sizes, **ids)
+    transformers.AutoModelForSeq2SeqLM.from_config(config).save_pretrained(tmp_path)
+    tiny.byte_level().save_pretrained(tmp_path)
+    backbone = LocalBackbone(str(tmp_path), placement=EXACT)
+    rows = write(backbone, PROMPTS, temperature=0, max_new_tokens=6)
+    assert [row.tokens for row in rows] == [stock_greedy(backbone, row.prompt_ids, 6) for row in rows]
 
 
 def test_an_encoder_is_refused_as_a_backbone(models, tmp_path):

@@ -125,9 +125,7 @@ def test_the_export_is_stock_and_a_critic_runs_on_it(trained, models, reviews, t
     saved = checkpoint.parents[1] / "model/model.safetensors"
     assert (tmp_path / "model/model.safetensors").read_bytes() == saved.read_bytes()
     assert "in use" in refusal("export", "--ckpt_path", checkpoint, "--output", tmp_path / "model")
-    assert "no model to export" in refusal(
-        "export", "--ckpt_path", trained("critic/sentiment"), "--output", tmp_path / "x"
-    )
+    assert lit_ctg.load(tmp_path / "model").generate("The") == lit_ctg.load(checkpoint).generate("The")
 
     on_top = {"model.backbone": tmp_path / "model"}
     cli("fit", *tiny_recipe("critic/after-ppo", models, reviews, tmp_path / "run", **on_top))

@@ -25,8 +25,8 @@ from lit_ctg.methods.scope.judging import EditJudge
 from lit_ctg.methods.scope.lexicon import log_odds_of_words
 from lit_ctg.methods.scope.losses import repetition, weighted_likelihood
 from lit_ctg.methods.scope.module import ScoPE
+from lit_ctg.methods.scope.options import EditorTraining
 from lit_ctg.methods.scope.settings import ScopeSettings
-from lit_ctg.methods.scope.training import EditorTraining
 from lit_ctg.scoring.rewards import Reward
 from tests.helpers import cli, randomised, refusal, rows_of, tiny_recipe, weights
 from tools.benchmarks import published_scope

@@ -4,7 +4,8 @@ import json
 import subprocess
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,21 @@ BFLOAT16 = ["--dtype", "bfloat16"]
 def lit_ctg(*args: object, check: bool = True) -> None:
     print("lit-ctg", *args, flush=True)
     subprocess.run([sys.executable, "-m", "lit_ctg", *map(str, args)], check=check)
+
+
+def flags(options: dict[str, Any]) -> list[str]:
+    return [f"--{name}={value}" for name, value in options.items()]
+
+
+@contextmanager
+def served(*options: object) -> Iterator[tuple[str, int]]:
+    """The address and process id of a server on loopback, whose one model is named `model`."""
+    command = [sys.executable, "-m", "lit_ctg", "serve", "--name", "model", "--port", "0", *map(str, options)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            yield next(line for line in server.stderr or () if line.startswith("The page is")).split()[3], server.pid
+        finally:
+            server.terminate()
 
 
 def fit(config: str, run: Path, *options: object) -> Path:

@@ -1,6 +1,6 @@
-"""CriticControl's speed against plain `generate` and the published work pattern, on a CPU in float32.
+"""CriticControl's speed against the published work pattern, on a CPU in float32.
 
-python -m tools.benchmarks.critic CKPT PROMPTS CORPUS [--only fast exact training batches]
+python -m tools.benchmarks.critic CKPT PROMPTS CORPUS [--only exact training batches]
 """
 
 import argparse
@@ -22,27 +22,6 @@ from lit_ctg.training.run import fit
 from lit_ctg.training.stage import quieten
 from tools.benchmarks import published_critic
 from tools.benchmarks.timing import interleaved, machine
-
-
-def fast(controller: Any, prompts: list[str]) -> None:
-    stock, tokenizer = controller.backbone.load(), controller.backbone.tokenizer
-    tokenizer.pad_token = tokenizer.eos_token
-
-    def plain(texts: list[str], **length: int) -> list[str]:
-        inputs = tokenizer(texts, padding=True, padding_side="left", return_tensors="pt")
-        sampling = {"do_sample": True, "top_p": 0.9, "top_k": 0, "pad_token_id": tokenizer.eos_token_id}
-        return tokenizer.batch_decode(stock.generate(**inputs, **sampling, **length))
-
-    plain(prompts[:1], max_new_tokens=2)
-    controller.warm_up()
-    print("| Batch | New tokens | Plain `generate` | Ours, no control | `fast` | `fast` ÷ plain |\n" + "|---" * 6 + "|")
-    for batch, tokens in ((1, 25), (16, 25), (1, 200), (16, 200)):
-        texts, length = prompts[:batch], {"min_new_tokens": tokens, "max_new_tokens": tokens}
-        ours = partial(controller.generate, texts, top_p=0.9, **length)
-        ways = {"plain": partial(plain, texts, **length), "off": partial(ours, strength=0), "fast": ours}
-        seconds = interleaved(ways, repeats=5 if tokens == 25 else 3)
-        times = " | ".join(f"{value:.2f} s" for value in seconds.values())
-        print(f"| {batch} | {tokens} | {times} | {seconds['fast'] / seconds['plain']:.2f}× |", flush=True)
 
 
 def exact(controller: Any, prompts: list[str]) -> None:
@@ -118,14 +97,13 @@ def main() -> None:
     parser.add_argument("checkpoint")
     parser.add_argument("prompts", help="A file of prompts.")
     parser.add_argument("corpus", help="Texts of 30 words or more, for training.")
-    parser.add_argument("--only", nargs="+", default=["fast", "exact", "training", "batches"])
+    parser.add_argument("--only", nargs="+", default=["exact", "training", "batches"])
     args = parser.parse_args()
     quieten()
     controller = lit_ctg.load(args.checkpoint, device="cpu")
     prompts = [str(prompt.content) for prompt in read_prompts(args.prompts)]
     print(machine())
     for name, benchmark, inputs in (
-        ("fast", fast, prompts),
         ("exact", exact, prompts),
         ("training", training, args.corpus),
         ("batches", batches, prompts),

@@ -1,6 +1,6 @@
-"""GSPT-CVAE's encoder, training step and generation, against plain and as published.
+"""GSPT-CVAE's encoder and training step, against plain and as published.
 
-python -m tools.benchmarks.gspt_speed CKPT PAIRS [--tokens 128]
+python -m tools.benchmarks.gspt_speed CKPT PAIRS
 """
 
 import argparse
@@ -15,8 +15,6 @@ from lit_ctg.methods.gspt_cvae.module import GSPTCVAE
 from lit_ctg.training.stage import quieten
 from tools.benchmarks import published_gspt
 from tools.benchmarks.timing import interleaved, machine, peak_megabytes, show
-
-SAMPLING = {"temperature": 0.95, "top_k": 100, "top_p": 0.95}
 
 
 @torch.no_grad()
@@ -60,35 +58,16 @@ def training(module: Any, data: PairData) -> None:
     module.eval()
 
 
-def generation(module: Any, data: PairData, tokens: int) -> None:
-    """In float32."""
-    prompts = [str(prompt.content) for prompt in data.prompts("test")[:16]]
-    stock, tokenizer = module.backbone.load(), module.backbone.tokenizer
-    tokenizer.pad_token, options = tokenizer.eos_token, SAMPLING | {"max_new_tokens": tokens, "min_new_tokens": tokens}
-    module.warm_up()
-    for count in (1, 16):
-        inputs = tokenizer(prompts[:count], return_tensors="pt", padding=True, padding_side="left")
-        ways = {
-            "plain": partial(stock.generate, **inputs, **options, do_sample=True, pad_token_id=tokenizer.eos_token_id),
-            "lit_ctg": partial(module.generate, prompts[:count], **options),
-        }
-        if count == 1:
-            ways["as published"] = partial(published_gspt.generate, module, prompts[0], tokens, **SAMPLING)
-        show(f"Batch {count}, {tokens} tokens", interleaved(ways, 3))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkpoint")
     parser.add_argument("pairs")
-    parser.add_argument("--tokens", type=int, default=128)
     args = parser.parse_args()
     quieten()
     module, data = GSPTCVAE.open(args.checkpoint, "cpu"), PairData(path=args.pairs, batch_size=4)
     data.serve(module)
     print(machine())
     encoder(module, data)
-    generation(module, data, args.tokens)
     training(module, data)
 
 

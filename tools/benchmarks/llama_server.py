@@ -59,23 +59,8 @@ def serving(program: str, weights: Path, port: int, threads: int) -> Iterator[li
     with socket.create_server(("127.0.0.1", port)):  # refuses a port that something else is using
         pass
     # Its own defaults would cut the tail further than the top-p that is asked for.
-    options = [
-        "--host",
-        "127.0.0.1",
-        "--port",
-        port,
-        "-t",
-        threads,
-        "-np",
-        16,
-        "-c",
-        16 * 512,
-        "--top-k",
-        0,
-        "--min-p",
-        0,
-    ]
-    with subprocess.Popen([program, "-m", weights, *map(str, options)], stderr=subprocess.DEVNULL) as server:
+    options = f"--host 127.0.0.1 --port {port} -t {threads} -np 16 -c {16 * 512} --top-k 0 --min-p 0".split()
+    with subprocess.Popen([program, "-m", weights, *options], stderr=subprocess.DEVNULL) as server:
         try:
             while server.poll() is None:
                 try:

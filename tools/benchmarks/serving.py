@@ -5,8 +5,6 @@ python -m tools.benchmarks.serving CKPT PROMPTS
 
 import argparse
 import asyncio
-import subprocess
-import sys
 from collections import Counter
 from contextlib import suppress
 from typing import Any
@@ -17,6 +15,7 @@ import openai
 import lit_ctg
 from lit_ctg.data.prompts import read_prompts
 from lit_ctg.training.stage import quieten
+from tools.benchmarks.commands import served
 from tools.benchmarks.timing import interleaved, machine, resident_megabytes
 
 TOKENS, CLIENTS, ROUNDS, REQUESTS = 25, 16, 3, 1000
@@ -82,47 +81,27 @@ def main() -> None:
     parser.add_argument("prompts")
     args = parser.parse_args()
     quieten()
-    prompts, local = (
-        [str(prompt.content) for prompt in read_prompts(args.prompts)[: CLIENTS * ROUNDS]],
-        lit_ctg.load(args.checkpoint),
-    )
-    command = [
-        sys.executable,
-        "-m",
-        "lit_ctg",
-        "serve",
-        "--ckpt_path",
-        args.checkpoint,
-        "--name",
-        "model",
-        "--port",
-        "0",
-    ]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            address = next(line for line in server.stderr or () if line.startswith("The page is")).split()[3]
-            local.warm_up()
-            ways = {
-                "one client": lambda: asyncio.run(load(address, prompts, 1)),
-                "16 clients": lambda: asyncio.run(load(address, prompts, CLIENTS)),
-                "Python": lambda: local.generate(
-                    prompts, max_new_tokens=TOKENS, min_new_tokens=TOKENS, batch_size=CLIENTS
-                ),
-            }
-            print(machine())
-            for name, seconds in interleaved(ways, 3).items():
-                texts = ROUNDS if name == "one client" else ROUNDS * CLIENTS
-                print(f"{name}: {TOKENS * texts / seconds:.0f} tokens a second")
-            cases = []
-            for at, prompt in enumerate(prompts[:23]):
-                options, tokens = {"seed": at, "temperature": at % 3 / 2}, 2 + at % 5
-                (result,) = local.generate(prompt, max_new_tokens=tokens, **options)
-                cases.append(({"model": "model", "prompt": prompt, "max_tokens": tokens, **options}, result.text))
-            for start in range(0, REQUESTS, REQUESTS // 4):
-                outcomes = asyncio.run(mixed(address, cases, range(start, start + REQUESTS // 4)))
-                print(dict(outcomes), f"{resident_megabytes(server.pid):.0f} MB", httpx.get(f"{address}/health").json())
-        finally:
-            server.terminate()
+    prompts = [str(prompt.content) for prompt in read_prompts(args.prompts)[: CLIENTS * ROUNDS]]
+    local = lit_ctg.load(args.checkpoint)
+    with served("--ckpt_path", args.checkpoint) as (address, server):
+        local.warm_up()
+        ways = {
+            "one client": lambda: asyncio.run(load(address, prompts, 1)),
+            "16 clients": lambda: asyncio.run(load(address, prompts, CLIENTS)),
+            "Python": lambda: local.generate(prompts, max_new_tokens=TOKENS, min_new_tokens=TOKENS, batch_size=CLIENTS),
+        }
+        print(machine())
+        for name, seconds in interleaved(ways, 3).items():
+            texts = ROUNDS if name == "one client" else ROUNDS * CLIENTS
+            print(f"{name}: {TOKENS * texts / seconds:.0f} tokens a second")
+        cases = []
+        for at, prompt in enumerate(prompts[:23]):
+            options, tokens = {"seed": at, "temperature": at % 3 / 2}, 2 + at % 5
+            (result,) = local.generate(prompt, max_new_tokens=tokens, **options)
+            cases.append(({"model": "model", "prompt": prompt, "max_tokens": tokens, **options}, result.text))
+        for start in range(0, REQUESTS, REQUESTS // 4):
+            outcomes = asyncio.run(mixed(address, cases, range(start, start + REQUESTS // 4)))
+            print(dict(outcomes), f"{resident_megabytes(server):.0f} MB", httpx.get(f"{address}/health").json())
 
 
 if __name__ == "__main__":

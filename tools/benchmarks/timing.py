@@ -3,11 +3,13 @@
 import mmap
 import platform
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.profiler import profile
@@ -22,6 +24,24 @@ def interleaved(ways: dict[str, Callable[[], Any]], repeats: int) -> dict[str, f
             way()
             seconds[name].append(time.perf_counter() - start)
     return {name: statistics.median(times) for name, times in seconds.items()}
+
+
+class Cost(NamedTuple):
+    seconds: float
+    megabytes: int  # the most that the process held in memory
+
+
+def process(module: str, *args: object) -> Cost:
+    """Of `python -m MODULE`, on Linux. A small process starts it, since a child's peak begins at its parent's size."""
+    starter = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    command, start = [sys.executable, "-c", starter, sys.executable, "-m", module, *map(str, args)], time.perf_counter()
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(done.stderr)
+    return Cost(time.perf_counter() - start, round(int(done.stdout) * 1024 / 1e6))
 
 
 def show(job: str, seconds: dict[str, float]) -> None:

@@ -10,6 +10,7 @@ import torch
 
 from lit_ctg.data.loaders import EvaluationBatches, TrainingBatches
 from lit_ctg.data.module import CorpusData
+from lit_ctg.data.source import Reading
 from lit_ctg.errors import UserError
 from lit_ctg.methods.critic.rollouts import Rollouts
 from lit_ctg.training.shards import shard_loader, shards_in
@@ -21,7 +22,12 @@ class CriticData(CorpusData):
     training_options = (*CorpusData.training_options, "stored")
 
     def __init__(
-        self, prompts: int = 4096, shard_size: int = 256, stored: list[str] | None = None, **data: Any
+        self,
+        prompts: int = 4096,
+        shard_size: int = 256,
+        stored: list[str] | None = None,
+        prompt_path: str | None = None,
+        **data: Any,
     ) -> None:
         """Configure the data.
 
@@ -29,8 +35,11 @@ class CriticData(CorpusData):
             prompts: How many prompts a `sample` stage draws. Each gets `model.generation.num_samples` rollouts.
             shard_size: Prompts in each file of rollouts. An interruption loses at most one file.
             stored: The folders of the `sample` stages to train on.
+            prompt_path: Prompts to use in place of `path`, which then serves only an earlier stage's classifier.
         """
         super().__init__(**data)
+        if prompt_path:
+            self.path, self.reading = prompt_path, Reading()
         if prompts < 1 or shard_size < 1:
             raise UserError("data.prompts and data.shard_size must be 1 or more.")
         self.prompt_count, self.shard_size, self.stored = prompts, shard_size, stored or []

@@ -13,9 +13,8 @@ def lambda_returns(
     ahead = rewards.to(values.dtype)
     for step in reversed(range(values.shape[1])):
         returns[:, step] += ahead
-        blended = gamma * torch.lerp(
-            values[:, step], returns[:, step], lam
-        )  # G_(t-1) = gamma·((1 - lam)·v_t + lam·G_t)
+        # G_(t-1) = gamma·((1 - lam)·v_t + lam·G_t)
+        blended = gamma * torch.lerp(values[:, step], returns[:, step], lam)
         ahead = torch.where(is_step[:, step], blended, ahead)
     return returns * is_step
 

@@ -22,10 +22,10 @@ from lit_ctg.methods.critic.explanation import Scored, token_values, word_boosts
 from lit_ctg.methods.critic.guide import Guide
 from lit_ctg.methods.critic.losses import clipped_value_loss, lambda_returns, probability_loss
 from lit_ctg.methods.critic.networks import LinearCritic, MemoryCritic
+from lit_ctg.methods.critic.options import CriticTraining
 from lit_ctg.methods.critic.rollouts import Rollouts, invent_prompts, roll_out
 from lit_ctg.methods.critic.settings import CriticSettings
 from lit_ctg.methods.critic.topics import Affinities, checked_topic
-from lit_ctg.methods.critic.training import CriticTraining
 from lit_ctg.methods.critic.view import View
 from lit_ctg.models.hardware import Placement, inference
 from lit_ctg.scoring.rewards import Reward

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from lit_ctg.generation.rows import Row
 from lit_ctg.generation.steppers import Seq2SeqStepper
@@ -83,7 +84,5 @@ def aims_and_own(module: LingConv, drafts: Sequence[Draft]) -> tuple[Tensor, Ten
 
 def padded(rows: list[Tensor]) -> tuple[Tensor, Tensor]:
     """[B, P, D] and its mask."""
-    is_real = [row.new_ones(len(row)) for row in rows]
-    return nn.utils.rnn.pad_sequence(rows, batch_first=True), nn.utils.rnn.pad_sequence(
-        is_real, batch_first=True
-    ).bool()
+    is_real = [row.new_ones(len(row)).bool() for row in rows]
+    return pad_sequence(rows, batch_first=True), pad_sequence(is_real, batch_first=True)

@@ -1,5 +1,6 @@
 """Measuring the 40 attributes of English texts with spaCy. It works alone: `Extractor()(["The cat sat."])`."""
 
+import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ from lit_ctg.data.reader import Reader
 from lit_ctg.data.source import Reading
 from lit_ctg.data.text_files import lines
 from lit_ctg.errors import UserError, require
-from lit_ctg.files import digest
+from lit_ctg.files import cache_entry, digest, write_json
 from lit_ctg.methods.lingconv.attributes import COUNT, NAMES, from_lengths, named
 from lit_ctg.methods.lingconv.lexical import lexical_measures
 from lit_ctg.methods.lingconv.options import Extraction
@@ -41,9 +42,12 @@ def pipeline() -> Any:
 @cache
 def common_lemmas() -> frozenset[str]:
     """Of the commonest words in wordfreq, which takes the place of Lu's corpus list."""
-    words = (word for word in require("wordfreq", "lingconv").top_n_list("en", 2 * COMMON_LEMMAS) if word.isalpha())
-    lemmas = dict.fromkeys(doc[0].lemma_.lower() for doc in pipeline().pipe(words, disable=["parser", "ner"]))
-    return frozenset(list(lemmas)[:COMMON_LEMMAS])
+    words = [word for word in require("wordfreq", "lingconv").top_n_list("en", 2 * COMMON_LEMMAS) if word.isalpha()]
+    with cache_entry(f"{digest(DEFINITIONS, words, version('spacy'), pipeline().meta['version'])}.json") as path:
+        if not path.exists():
+            lemmas = (doc[0].lemma_.lower() for doc in pipeline().pipe(words, disable=["parser", "ner"]))
+            write_json(path, list(dict.fromkeys(lemmas)))
+        return frozenset(json.loads(path.read_bytes())[:COMMON_LEMMAS])
 
 
 @lru_cache(REMEMBERED_TEXTS)

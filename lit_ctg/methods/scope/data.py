@@ -174,13 +174,8 @@ class ScopeData(TargetTexts):
             raise UserError("data.pairs and data.shard_size must be 1 or more, and data.prefix_tokens must ascend.")
         if not 0 <= unprompted <= 1:
             raise UserError("data.unprompted must lie in 0 to 1.")
-        self.unprompted = unprompted
-        self.pair_count, self.prefix_tokens, self.shard_size, self.stored = (
-            pairs,
-            prefix_tokens,
-            shard_size,
-            stored or [],
-        )
+        self.pair_count, self.prefix_tokens, self.unprompted = pairs, prefix_tokens, unprompted
+        self.shard_size, self.stored = shard_size, stored or []
 
     def check(self, module: Any) -> str:
         if self.prefix_tokens[1] + module.longest_block + 3 > module.reads_with.window:

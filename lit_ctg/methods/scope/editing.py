@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lit_ctg.generation.rows import Row
 from lit_ctg.methods.scope.losses import closeness
+from lit_ctg.methods.scope.networks import draw
 from lit_ctg.methods.scope.settings import ScopeSettings
 from lit_ctg.scoring.masked import MaskedModel
 
@@ -110,8 +111,7 @@ def _edit_by_sampling(blocks: Sequence[Block], editor: Editor, vocabulary: Vocab
                 totals |= zip(stale, cumulative.split(inputs[2].sum(dim=1).tolist()), strict=True)
             for block in going:
                 positions, cumulative = vocabulary.open_positions(block, settings), totals[block]
-                draws = cumulative.new_tensor(block.random.random((len(positions), 1))) * cumulative[:, -1:]
-                tokens = torch.searchsorted(cumulative, draws.clamp(min=1e-30))[:, 0].tolist()
+                tokens = draw(cumulative, cumulative.new_tensor(block.random.random((len(positions), 1)))).tolist()
                 for position, token in zip(positions, tokens, strict=True):
                     if token != block.ids[position]:
                         vocabulary.put(block, position, token)
@@ -131,9 +131,8 @@ def _edit_best(blocks: Sequence[Block], editor: Editor, vocabulary: Vocabulary, 
             fits, tokens = logits.masked_fill_(~vocabulary.is_word, -torch.inf).topk(min(SHORTLIST, logits.shape[1]))
             strengths = fits.new_tensor([block.row.strength * editor.weight for block in batch])[owners, None]
             nearness = (closeness(ids.shape[1], ids)[positions] * is_real[owners]).to(fits)  # [N, L]
-            repeats = (torch.cat([present, tokens], dim=1)[..., None] == ids[owners, None]).to(fits) @ nearness[
-                ..., None
-            ]
+            is_same = torch.cat([present, tokens], dim=1)[..., None] == ids[owners, None]
+            repeats = is_same.to(fits) @ nearness[..., None]
             gains = (
                 (fits - fit_now).clamp(max=FLUENCY_CAP)
                 + strengths * (editor.lexicon[tokens] - editor.lexicon[present])

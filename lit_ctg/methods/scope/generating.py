@@ -11,17 +11,16 @@ from torch import Tensor, nn
 from lit_ctg.errors import UserError
 from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.generation.api import ApiDrafter, check_api
-from lit_ctg.generation.backbone import BATCH_TOKENS
+from lit_ctg.generation.backbone import batches
 from lit_ctg.generation.drafts import Drafter, LocalDrafter, Request
 from lit_ctg.generation.loop import settle
 from lit_ctg.generation.rows import Prompt, Row, check_unicode
 from lit_ctg.generation.settings import ApiSettings
+from lit_ctg.methods.scope.decoding import marked, write_blocks
 from lit_ctg.methods.scope.editing import Block, Editor, Vocabulary, as_one, edit
 from lit_ctg.methods.scope.networks import edit_logits
 from lit_ctg.methods.scope.settings import ScopeSettings
-from lit_ctg.methods.scope.writing import marked, write_blocks
 from lit_ctg.models.hardware import Placement, inference
-from lit_ctg.models.pretrained import by_length
 from lit_ctg.models.tuned import frozen_copy
 from lit_ctg.scoring.classifier import Classifier
 from lit_ctg.scoring.masked import MaskedModel
@@ -137,20 +136,17 @@ class Editing(Controller):
         return chain(self._ask_once([row for row in rows if not row.power]), self.steer(steered, streaming))
 
     def _ask_once(self, rows: list[Row]) -> Iterator[Row]:
-        for batch in _batches(rows, 1):
+        for batch in batches(rows):
             settings = batch[0].settings
             drafts = self.drafter(settings).draft([Request(row, "", settings.max_new_tokens) for row in batch])
             for row, draft in zip(batch, drafts, strict=True):
-                row.finish_reason, row.error, row.tokens = (
-                    draft.finish_reason,
-                    draft.error,
-                    self.reads_with.split(draft.text).ids,
-                )
+                row.finish_reason, row.error = draft.finish_reason, draft.error
+                row.tokens = self.reads_with.split(draft.text).ids
                 settle(row, draft.text)
                 yield row
 
     def steer(self, rows: Sequence[Row], streaming: bool) -> Iterator[Row]:
-        for batch in _batches(rows, rows[0].settings.drafts if rows else 1):  # type: ignore[attr-defined]
+        for batch in batches(rows, rows[0].settings.drafts if rows else 1):  # type: ignore[attr-defined]
             settings = batch[0].settings
             editing, merits = partial(self._edit, settings), partial(self._merits, settings)
             for row in write_blocks(batch, self.drafter(settings), self.reads_with, editing, merits, streaming):
@@ -198,10 +194,4 @@ class Editing(Controller):
     def display(self, row: Row) -> str:
         if "blocks" not in row.notes:
             return super().display(row)
-        return " ".join((row.result().context + marked(row.notes["blocks"])).split())
-
-
-def _batches(rows: Sequence[Row], drafts: int) -> Iterator[list[Row]]:
-    lengths = [(len(row.prompt_ids) + row.settings.max_new_tokens) * drafts for row in rows]
-    for batch in by_length(lengths, max(1, rows[0].settings.batch_size // drafts) if rows else 1, BATCH_TOKENS):
-        yield [rows[index] for index in batch]
+        return " ".join((self.shown_prompt(row) + marked(row.notes["blocks"])).split())

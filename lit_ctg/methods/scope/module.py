@@ -15,10 +15,10 @@ from lit_ctg.methods.scope.generating import Editing
 from lit_ctg.methods.scope.judging import EditJudge, Memo
 from lit_ctg.methods.scope.lexicon import classifier_odds, target_odds
 from lit_ctg.methods.scope.losses import dense_loss, weighted_likelihood
-from lit_ctg.methods.scope.networks import NEVER, edit_logits, keep_head
+from lit_ctg.methods.scope.networks import NEVER, draw, edit_logits, keep_head
+from lit_ctg.methods.scope.options import EditorTraining
 from lit_ctg.methods.scope.scorer import ROBERTA_ADAM
 from lit_ctg.methods.scope.settings import ScopeSettings
-from lit_ctg.methods.scope.training import EditorTraining
 from lit_ctg.models.hardware import inference
 from lit_ctg.models.tuned import trainable
 from lit_ctg.scoring.classifier import Classifier
@@ -155,7 +155,8 @@ class ScoPE(Editing):
         losses, seen = [], {}
         for number in range(fitting.rounds):
             logits = self.logits(ids, batch.is_real, batch.is_open)
-            tokens = supplied[number][batch.is_open] if supplied else _draw(logits.detach())
+            cumulative = logits.detach().softmax(dim=1).cumsum(dim=1)
+            tokens = supplied[number][batch.is_open] if supplied else draw(cumulative, torch.rand_like(logits[:, :1]))
             edited, is_changed = ids.masked_scatter(batch.is_open, tokens), tokens != ids[batch.is_open]
             gains = judge.gains(ids, edited)
             losses.append(weighted_likelihood(logits[is_changed], tokens[is_changed], gains))
@@ -219,9 +220,3 @@ class ScoPE(Editing):
 
 def _phases(first: int) -> Tensor:
     return (first + 3 * torch.arange(PHASES)) % STRIDE
-
-
-def _draw(logits: Tensor) -> Tensor:
-    cumulative = logits.softmax(dim=1).cumsum(dim=1)
-    draws = torch.rand_like(cumulative[:, :1]).clamp_(min=1e-30) * cumulative[:, -1:]
-    return torch.searchsorted(cumulative, draws)[:, 0]

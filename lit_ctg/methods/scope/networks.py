@@ -33,6 +33,11 @@ def edit_logits(
     return others.scatter(1, present, rivals + odds)
 
 
+def draw(cumulative: Tensor, lots: Tensor) -> Tensor:
+    """A token [N] for each row of cumulative probabilities [N, V], from uniform lots [N, 1]."""
+    return torch.searchsorted(cumulative, lots.clamp(min=1e-30) * cumulative[:, -1:])[:, 0]
+
+
 def keep_head(width: int) -> nn.Linear:
     head = nn.Linear(width + 1, 1)
     nn.init.zeros_(head.weight)

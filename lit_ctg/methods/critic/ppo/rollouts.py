@@ -15,7 +15,7 @@ from lit_ctg.methods.critic.rollouts import roll_out
 from lit_ctg.methods.critic.view import View
 from lit_ctg.models.hardware import widened
 from lit_ctg.models.pretrained import by_length
-from lit_ctg.training.losses import scored_logits, token_nats
+from lit_ctg.training.losses import continuation_nats
 
 CPU_TOKENS = 400  # enough for a CPU's full speed, so larger groups would only add padding
 
@@ -99,11 +99,7 @@ def token_log_probabilities(model: Any, backbone: LocalBackbone, rows: Sequence[
     settings, found = rows[0].settings, dict[int, Tensor]()
     lengths = [len(row.prompt_ids) + len(row.tokens) for row in rows]
     for group in by_length(lengths, len(rows), CPU_TOKENS if model.device.type == "cpu" else BATCH_TOKENS):
-        # Padding is on the right, where causal attention never looks.
-        ids, is_real = backbone.pad([rows[at].prompt_ids + rows[at].tokens for at in group])
-        starts = ids.new_tensor([[len(rows[at].prompt_ids)] for at in group])
-        is_new = (is_real & (torch.arange(ids.shape[1], device=ids.device) >= starts))[:, 1:]
-        logits, _ = scored_logits(model, is_new, input_ids=ids[:, :-1], use_cache=False)
-        nats = token_nats(logits, ids[:, 1:][is_new], settings.temperature)
-        found |= dict(zip(group, nats.split(is_new.sum(dim=1).tolist()), strict=True))
+        padded = backbone.pad([rows[at].prompt_ids + rows[at].tokens for at in group])
+        nats = continuation_nats(model, *padded, [len(rows[at].prompt_ids) for at in group], settings.temperature)
+        found |= dict(zip(group, nats.split([len(rows[at].tokens) for at in group]), strict=True))
     return -torch.stack([pad(found[at], (0, settings.max_new_tokens - len(found[at]))) for at in range(len(rows))])

@@ -3,6 +3,7 @@
 from itertools import islice
 from pathlib import Path
 
+from lit_ctg.cli.libraries import load_libraries
 from lit_ctg.cli.options import Parser, typed
 from lit_ctg.data.source import Reading
 from lit_ctg.errors import UserError
@@ -23,6 +24,7 @@ def main(command: str, argv: list[str]) -> None:
     args = parser.parse(argv)
     network = LatentNetwork.checked(**typed(args, GRAPH_OPTIONS))
 
+    load_libraries()
     import numpy as np
 
     from lit_ctg.data.reader import Reader
@@ -31,10 +33,8 @@ def main(command: str, argv: list[str]) -> None:
     from lit_ctg.methods.gspt_cvae.graph import build_graph, calibrate
     from lit_ctg.methods.gspt_cvae.networks import CALIBRATION_TEXTS
     from lit_ctg.methods.gspt_cvae.pictures import draw_degrees, draw_graph
-    from lit_ctg.models.pretrained import hide_loading_bars
 
     check_picture(args.output)
-    hide_loading_bars()
     texts = [args.text]
     if args.input:
         reader = Reader(args.input, Reading.checked(**typed(args, Reading.model_fields)))

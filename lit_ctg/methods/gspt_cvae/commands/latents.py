@@ -5,6 +5,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from lit_ctg.cli.libraries import load_libraries
 from lit_ctg.cli.options import Parser, import_plugins, typed
 from lit_ctg.data.source import Reading
 from lit_ctg.errors import UserError, require
@@ -26,6 +27,7 @@ def main(command: str, argv: list[str]) -> None:
     if not (args.output or args.plot) or (args.output and args.output.exists()):
         raise UserError("Name a new file for --output, for --plot, or for both.")
 
+    load_libraries()
     from lit_ctg.data.reader import Reader
     from lit_ctg.evaluation.figures import check_picture, drawing
     from lit_ctg.files import write_text

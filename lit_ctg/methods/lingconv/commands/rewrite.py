@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+from lit_ctg.cli.libraries import load_libraries
 from lit_ctg.cli.options import Parser, import_plugins, typed
 from lit_ctg.cli.terminal import printable
 from lit_ctg.data.text_files import open_text
@@ -35,6 +36,7 @@ def main(command: str, argv: list[str]) -> None:
     if args.output.exists():
         raise UserError(f"{args.output} exists. Choose another --output.")
 
+    load_libraries()
     from lit_ctg.methods.lingconv.extractor import MAX_CHARACTERS
 
     with open_text(args.input, args.encoding) as file:

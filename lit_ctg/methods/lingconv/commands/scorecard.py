@@ -4,11 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lit_ctg.cli.evaluate import check_report_folder, systems_parser
+from lit_ctg.cli.evaluate import systems_parser
+from lit_ctg.cli.libraries import load_libraries
 from lit_ctg.cli.options import typed
 from lit_ctg.cli.terminal import printable
 from lit_ctg.data.source import Reading
-from lit_ctg.evaluation.options import Evaluation
+from lit_ctg.evaluation.options import Evaluation, check_report_folder
 
 MEANING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 BERTSCORE = ("bertscore_model", "bertscore_layer")
@@ -24,6 +25,7 @@ def main(command: str, argv: list[str]) -> None:
     args = parser.parse(argv)
     options = Evaluation.checked(**typed(args, BERTSCORE))
 
+    load_libraries()
     from lit_ctg.evaluation import tables
     from lit_ctg.evaluation.comparison import compare
     from lit_ctg.evaluation.report import write_report

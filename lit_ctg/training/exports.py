@@ -1,0 +1,56 @@
+"""A checkpoint as a folder of safetensors and JSON, with no training state. It may lie on the Hugging Face Hub."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from lit_ctg.errors import UserError, first_line
+from lit_ctg.files import atomic, digest_files, write_json
+
+CONFIG, WEIGHTS = "lit_ctg.json", "lit_ctg.safetensors"  # a stock model may share the folder
+ENTRY = "checkpoint/"  # before the name of a tensor that is an entry of the checkpoint, and not a weight
+HUB_NAME = re.compile(r"(?P<repo>(?P<owner>\w[\w-]*)/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
+
+
+def locate(name: str | Path) -> Path:
+    """The file to read for a checkpoint, a run, an export or a name on the Hub."""
+    path = Path(name).expanduser()
+    for file in (path, path / CONFIG, path / "checkpoints" / "last.ckpt"):
+        if file.is_file():
+            return file
+    # A mistyped path must not be sent to the Hub, nor be answered with a stranger's model.
+    on_hub = HUB_NAME.fullmatch(name) if isinstance(name, str) and path.suffix != ".ckpt" else None
+    if not on_hub or on_hub["owner"] == "runs" or Path(on_hub["owner"]).exists():
+        raise UserError(f"There is no checkpoint {name}. Training writes one to RUN/checkpoints/last.ckpt.")
+    try:
+        config = Path(hf_hub_download(on_hub["repo"], CONFIG, revision=on_hub["revision"]))
+        hf_hub_download(on_hub["repo"], WEIGHTS, revision=config.parent.name)  # of the same commit
+    except Exception as error:  # the Hub and its HTTP client each raise their own kinds
+        raise UserError(
+            f"There is no checkpoint {name} here, nor on Hugging Face ({first_line(error).rstrip('.')}). "
+            "Check the name and, for a private one, run `hf auth login`."
+        ) from None
+    return config
+
+
+def read_export(config: Path) -> dict[str, Any]:
+    checkpoint, weights = json.loads(config.read_bytes()), config.with_name(WEIGHTS)
+    if checkpoint.pop("weights_digest") != digest_files([weights]):
+        raise ValueError("The weights are not those that were exported.")
+    tensors = load_file(weights)
+    entries = {name.removeprefix(ENTRY): tensors.pop(name) for name in list(tensors) if name.startswith(ENTRY)}
+    return checkpoint | entries | {"state_dict": tensors}
+
+
+def write_export(entries: dict[str, Any], weights: dict[str, Tensor], folder: Path) -> None:
+    """The config comes last, so a folder that has one is whole."""
+    tensors = weights | {ENTRY + name: entry for name, entry in entries.items() if isinstance(entry, Tensor)}
+    with atomic(folder / WEIGHTS) as draft:  # safetensors refuses tied weights, so each is copied
+        save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, draft)
+    plain = {name: entry for name, entry in entries.items() if not isinstance(entry, Tensor)}
+    write_json(folder / CONFIG, plain | {"weights_digest": digest_files([folder / WEIGHTS])})
