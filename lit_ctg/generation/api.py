@@ -110,7 +110,10 @@ class ApiDrafter:
         if settings.api == "completions" or reply.error:
             return reply
         prompt = row.prompt.content if isinstance(row.prompt.content, str) and not settings.chat else ""
-        return reply._replace(text=joined(prompt + request.text, reply.text, settings.prefill))
+        added = joined(prompt + request.text, reply.text, settings.prefill)
+        if reply.text.strip() and not (added.strip() or request.text or settings.prefill):
+            return Draft("", "length")  # it only repeated the prompt, which is a miss and not the end of a text
+        return reply._replace(text=added)
 
     def _ask(self, body: dict[str, Any]) -> Draft:
         openai, settings = require("openai", "api"), self.settings

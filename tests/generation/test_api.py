@@ -139,6 +139,7 @@ def test_what_each_kind_of_endpoint_is_sent(editor, fake):
     [
         (reply("", "stop"), "stop", None),
         (reply(None, "length"), "error", "no new text"),
+        (reply("A [Continuation]", "stop"), "error", "no new text"),
         (reply(" good \ufffd"), "length", None),
         (reply("", "content_filter"), "error", "refused"),
         (reply(None, "stop", refusal="No."), "error", "refused"),

@@ -286,10 +286,24 @@ def test_10_the_overall_score_is_the_papers():
         ("Maria did not pay 400 dollars in 2019.", "changed a number"),
         ("Did Maria not pay 40 dollars in 2019?", "changed a statement into a question, or back"),
         ("Maria did not pay pay 40 dollars in 2019.", "repeated itself"),
+        ('"Maria did not pay 40 dollars in 2019."', "changed a quotation"),
+        ("Maria did not reimburs 40 dollars in 2019.", "made up a word"),
     ],
 )
 def test_names_numbers_and_negation_are_kept(extractor, text, objection):
     assert Facts(next(extractor.parse(["Maria did not pay 40 dollars in 2019."]))).objection(text) == objection
+
+
+def test_quoted_words_are_kept_also_across_sentences(extractor, trained):
+    facts = Facts(next(extractor.parse(['"It is a very fine plan," the old man said.'])))
+    assert facts.objection("The man said, \u201cIt is a very fine plan.\u201d") is None
+    assert facts.objection('"It is a fine plan," the man said.') == "changed a quotation"
+    assert facts.objection("It is a very fine plan, the man said.") == "changed a quotation"
+    text = 'The nail is 3" long. "It was good. The meal was fine. We left," he said. "So dull," she said. It was bad.'
+    module = lit_ctg.load(trained("lingconv/paraphrase"))
+    for faithful, kept in ((True, [False, True, True, True, False, False]), (False, [False] * 6)):
+        sentences = _split(module, module.rows(text, faithful=faithful)[0])
+        assert ["quotation" in str(sentence.unchanged) for sentence in sentences] == kept
 
 
 def test_a_paraphrase_may_drop_an_ending_but_not_break_off(extractor):

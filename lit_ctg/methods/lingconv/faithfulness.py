@@ -5,6 +5,7 @@ from collections import Counter
 from itertools import pairwise
 from typing import Any
 
+from lit_ctg.errors import require
 from lit_ctg.methods.lingconv.extractor import pipeline
 
 WORD = re.compile(r"\d+(?:[.,:/]\d+)*|[^\W\d_]+|[%$\u00a3\u20ac]")
@@ -13,6 +14,8 @@ NEGATION = re.compile(
 )
 DETACHABLE = frozenset({"advcl", "advmod", "appos", "cc", "conj", "npadvmod", "parataxis", "prep", "punct", "relcl"})
 SIGNS = {"percent": "%"}
+QUOTATION = re.compile(r'(?<!\w)["\u201c](?:(?!\n\s*\n)[^"\u201c\u201d])*["\u201d]')  # within a paragraph
+RAREST_ZIPF = 2  # a new word that is used less than once in ten million is likelier a slip than a synonym
 
 
 def words_of(text: str) -> list[str]:
@@ -23,6 +26,10 @@ def numbers_in(words: list[str]) -> list[str]:
     """In order, since swapping two changes what is said. "One" is more often a pronoun."""
     vocabulary = pipeline().vocab
     return [word for word in words if not word.isalpha() or (word != "one" and vocabulary[word].like_num)]
+
+
+def quotations(text: str) -> list[list[str]]:
+    return list(map(words_of, QUOTATION.findall(text)))
 
 
 def is_protected(token: Any) -> bool:
@@ -52,7 +59,7 @@ class Facts:
 
     def objection(self, text: str) -> str | None:
         """Why this is no faithful paraphrase."""
-        words = words_of(text)
+        words, zipf = words_of(text), require("wordfreq", "lingconv").zipf_frequency
         capitalised = re.findall(r"(?<=[\w,;] )[A-Z][^\W\d_]+", text)
         broken = {
             "was empty": not words,
@@ -63,6 +70,8 @@ class Facts:
             "changed a statement into a question, or back": ("?" in text) != ("?" in self.text),
             "broke off": bool(self.leading & set(words[-1:])) and self.words[-1] not in words,
             "repeated itself": repeats(text, self.text),
+            "changed a quotation": quotations(text) != quotations(self.text),
+            "made up a word": any(zipf(word, "en") < RAREST_ZIPF for word in {*words} - {*self.words}),
         }
         return next((reason for reason, is_broken in broken.items() if is_broken), None)
 

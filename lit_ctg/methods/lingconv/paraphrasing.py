@@ -17,7 +17,7 @@ from lit_ctg.methods.lingconv.attributes import NAMES, index, named
 from lit_ctg.methods.lingconv.decoding import Draft, Sentence
 from lit_ctg.methods.lingconv.english import is_english, sentence_spans, tidy
 from lit_ctg.methods.lingconv.extractor import MAX_CHARACTERS
-from lit_ctg.methods.lingconv.faithfulness import Facts
+from lit_ctg.methods.lingconv.faithfulness import QUOTATION, Facts
 from lit_ctg.methods.lingconv.search import search
 from lit_ctg.methods.lingconv.selection import select
 from lit_ctg.methods.lingconv.targets import target_for
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 LONGEST_SENTENCE = 100  # tokens, as in training
 SENTENCES_AT_ONCE = 64
+IN_QUOTATION = "It is part of a longer quotation, whose words are kept unless you give --faithful false."
 
 
 def paraphrase(module: LingConv, rows: Sequence[Row]) -> Iterator[Row]:
@@ -46,11 +47,15 @@ def _split(module: LingConv, row: Row) -> list[Sentence]:
     if len(content) > MAX_CHARACTERS:
         row.error = f"The text has {len(content):,} characters, and the limit is {MAX_CHARACTERS:,}. Split it."
         return []
+    settings: Any = row.settings
+    quoted = [found.span() for found in QUOTATION.finditer(content)] if settings.faithful else []
     sentences = []
-    for start, end in sentence_spans(content, row.settings.by_sentence):  # type: ignore[attr-defined]
+    for start, end in sentence_spans(content, settings.by_sentence):
         source = tidy(content[start:end], module.spellings)
         ids = module.backbone.plain_ids([source])[0]
-        sentences.append(Sentence(row, (start, end), source, ids, _obstacle(module, content[start:end], ids)))
+        is_inside = any(opens < edge < closes for opens, closes in quoted for edge in (start, end))
+        obstacle = IN_QUOTATION if is_inside else _obstacle(module, content[start:end], ids)
+        sentences.append(Sentence(row, (start, end), source, ids, obstacle))
     if all(sentence.unchanged for sentence in sentences):
         row.error = sentences[0].unchanged if sentences else "The text is empty. Give a sentence."
     return sentences

@@ -15,7 +15,7 @@ from lit_ctg.scoring.masked import MaskedModel
 
 TRIES = 3  # for a draft that holds no whole token, each with twice the room
 CHARACTERS_A_TOKEN = 16  # more than enough, so that a long text is not tokenised again for every block
-EMPTY = "The backbone's replies held no new text. Try --prefill, a larger --block_size, or another model."
+EMPTY = "The replies held no new text. Try --api completions, --prefill, --chat, or a larger --block_size or model."
 
 
 @dataclass

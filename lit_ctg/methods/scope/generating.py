@@ -16,7 +16,7 @@ from lit_ctg.generation.drafts import Drafter, LocalDrafter, Request
 from lit_ctg.generation.loop import settle
 from lit_ctg.generation.rows import Prompt, Row, check_unicode
 from lit_ctg.generation.settings import ApiSettings
-from lit_ctg.methods.scope.decoding import marked, write_blocks
+from lit_ctg.methods.scope.decoding import EMPTY, marked, write_blocks
 from lit_ctg.methods.scope.editing import Block, Editor, Vocabulary, as_one, edit
 from lit_ctg.methods.scope.networks import edit_logits
 from lit_ctg.methods.scope.settings import ScopeSettings
@@ -140,7 +140,8 @@ class Editing(Controller):
             settings = batch[0].settings
             drafts = self.drafter(settings).draft([Request(row, "", settings.max_new_tokens) for row in batch])
             for row, draft in zip(batch, drafts, strict=True):
-                row.finish_reason, row.error = draft.finish_reason, draft.error
+                is_empty = draft.finish_reason == "length" and not draft.text
+                row.finish_reason, row.error = ("error", EMPTY) if is_empty else (draft.finish_reason, draft.error)
                 row.tokens = self.reads_with.split(draft.text).ids
                 settle(row, draft.text)
                 yield row
