@@ -81,7 +81,7 @@ class Controller(BaseModule):
 
     def batch_key(self, settings: Settings) -> Any:
         """Rows may be written together where this is equal. The token loop reads most options from each row."""
-        is_token_loop = type(self).steer is Controller.steer
+        is_token_loop = type(self).steer is Controller.steer  # a method's own `steer` may read only the first row's
         return settings.model_dump(exclude=ROW_OPTIONS if is_token_loop else None)
 
     def can_stream(self, settings: Any) -> bool:

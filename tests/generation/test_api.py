@@ -9,8 +9,6 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
-from urllib.error import URLError
-from urllib.request import urlopen
 
 import pytest
 import torch
@@ -21,6 +19,7 @@ from lit_ctg.generation.api import joined
 from lit_ctg.methods.scope.module import ScoPE
 from lit_ctg.methods.scope.settings import ScopeSettings
 from tests.helpers import cli, refusal, rows_of, tiny_recipe, weights
+from tools.benchmarks.commands import wait_until_healthy
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KEY = "sk-secret-123"
@@ -34,13 +33,7 @@ def served():
     where = ["--host", "127.0.0.1", "--port", str(port), "--device", "cpu", "--dtype", "float32"]
     with subprocess.Popen([Path(sys.executable).with_name("transformers"), "serve", SMOL, *where]) as server:
         try:
-            while server.poll() is None:
-                try:
-                    urlopen(f"http://127.0.0.1:{port}/health").close()
-                    break
-                except URLError:
-                    time.sleep(0.3)
-            assert server.poll() is None
+            wait_until_healthy(server, port)
             yield {"api_url": f"http://127.0.0.1:{port}/v1", "api_model": SMOL, "api_concurrency": 1}
         finally:
             server.terminate()

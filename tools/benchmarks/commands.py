@@ -5,9 +5,11 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from urllib.error import URLError
+from urllib.request import urlopen
 
 from lit_ctg.files import write_json, write_text
 
@@ -32,6 +34,14 @@ def served(*options: object) -> Iterator[tuple[str, int]]:
             yield next(line for line in server.stderr or () if line.startswith("The page is")).split()[3], server.pid
         finally:
             server.terminate()
+
+
+def wait_until_healthy(server: subprocess.Popen[Any], port: int) -> None:
+    while server.poll() is None:
+        with suppress(URLError), urlopen(f"http://127.0.0.1:{port}/health"):
+            return
+        time.sleep(0.3)
+    raise RuntimeError("The server ended before it was ready.")
 
 
 def fit(config: str, run: Path, *options: object) -> Path:

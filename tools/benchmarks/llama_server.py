@@ -3,14 +3,12 @@
 import json
 import socket
 import subprocess
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from urllib.error import URLError
-from urllib.request import urlopen
 
 from lit_ctg.generation.backbone import LocalBackbone
+from tools.benchmarks.commands import wait_until_healthy
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -62,12 +60,7 @@ def serving(program: str, weights: Path, port: int, threads: int) -> Iterator[li
     options = f"--host 127.0.0.1 --port {port} -t {threads} -np 16 -c {16 * 512} --top-k 0 --min-p 0".split()
     with subprocess.Popen([program, "-m", weights, *options], stderr=subprocess.DEVNULL) as server:
         try:
-            while server.poll() is None:
-                try:
-                    urlopen(f"http://127.0.0.1:{port}/health").close()
-                    break
-                except URLError:
-                    time.sleep(0.3)
+            wait_until_healthy(server, port)
             yield ["--api_url", f"http://127.0.0.1:{port}/v1", "--api_model", "smollm2", "--api_concurrency", 16]
         finally:
             server.terminate()
