@@ -5,7 +5,6 @@ Each function imports what it needs when it is called, so that `--help` never wa
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,12 +31,8 @@ def fit(
     from lit_ctg.training import run
     from lit_ctg.training.recipe import Recipe
 
-    overrides = {
-        name: str(value) if isinstance(value, str | Path) else json.dumps(value, default=str)
-        for name, value in (options or {}).items()
-    }
     resumed, start = (None if path is None else str(path) for path in (ckpt_path, init_from))
-    return run.fit(Recipe.read(list(map(str, _listed(config))), overrides), resumed, start)
+    return run.fit(Recipe.read(list(map(str, _listed(config))), options), resumed, start)
 
 
 def load(path: Paths, *, device: str = "auto", dtype: str = "float32", **options: Any) -> Controller:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -71,6 +72,11 @@ def cache_entry(name: str) -> Iterator[Path]:
 def shipped(name: str) -> Path:
     """A path as the user typed it. `shipped:NAME` is a file among the project's configs."""
     return configs_folder() / name.removeprefix("shipped:") if name.startswith("shipped:") else Path(name).expanduser()
+
+
+def is_hub_name(name: str) -> bool:
+    """Whether this could be `owner/name` on Hugging Face. A mistyped path must not be sent there."""
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w-]*(\.\d[\w.-]*)?", name)) and not Path(name).parent.exists()
 
 
 def configs_folder() -> Path:

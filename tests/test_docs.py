@@ -62,8 +62,8 @@ def write_inputs():
     Path("my_texts").mkdir()
     for at, row in enumerate(reviews):
         Path("my_texts", f"{at}.txt").write_text(row["text"])
-    for name in ("plain", "theirs"):
-        write_rows(Path(f"{name}.jsonl"), [prompts[0] | {"text": "It was.", "control": "It is."}])
+    for name, extra in (("plain", {}), ("theirs", {"control": "It is."})):
+        write_rows(Path(f"{name}.jsonl"), [row | {"text": "It was."} | extra for row in prompts[:5]])
 
 
 class Reader:

@@ -16,7 +16,7 @@ from lit_ctg.data.records import Record, Report, as_text, flatten
 from lit_ctg.data.roles import ROLES, Roles, find_roles
 from lit_ctg.data.source import Reading
 from lit_ctg.errors import UserError, first_line, require
-from lit_ctg.files import digest, digest_files, shipped
+from lit_ctg.files import digest, digest_files, is_hub_name, shipped
 
 SAMPLE_ROWS = 1000  # roles are found from the opening rows, up to this many or this size
 SAMPLE_CHARACTERS = 20_000_000
@@ -30,9 +30,7 @@ class Reader:
         self.path = shipped(self.name)
         self.reading = reading or Reading()
         self.report = Report(self.reading)
-        # Only what could be `owner/name` is looked up on the Hub, so a mistyped file is not sent there.
-        is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w-]*(\.\d[\w.-]*)?", self.name) and not self.path.parent.exists()
-        if not self.path.exists() and not is_hub_name:
+        if not self.path.exists() and not is_hub_name(self.name):
             raise UserError(f"There is no file or folder {self.name}. A Hugging Face data set is named owner/name.")
         if self.path.exists() and not (self.path.is_file() or self.path.is_dir()):
             raise UserError(f"{self.name} is a pipe or a device, which can be read only once. Save it to a file.")

@@ -8,7 +8,6 @@ from lit_ctg.options import Options
 
 FileFormat = Literal["jsonl", "json", "csv", "tsv", "parquet", "xlsx", "text"]
 Layout = Literal["classes", "documents", "aligned", "wikiplots", "shards"]
-Split = Literal["train", "validation", "test"]
 
 
 class Reading(Options):

@@ -31,10 +31,8 @@ def mauve_scores(texts: Stats, references: Stats) -> list[float]:
     points /= np.linalg.norm(points, axis=1, keepdims=True)
     # k-means starts from positions in the list, so the list is put in an order of its own.
     order = np.argsort(points @ np.random.default_rng(0).normal(size=points.shape[1]), kind="stable")
-    points, is_text = (
-        decomposition.PCA(KEPT_VARIANCE, svd_solver="full").fit_transform(points[order]),
-        order < len(texts),
-    )
+    points = decomposition.PCA(KEPT_VARIANCE, svd_solver="full").fit_transform(points[order])
+    is_text = order < len(texts)
     buckets = max(2, round(min(len(texts), len(references)) / 10))
     scores = []
     for seed in range(SEEDS):

@@ -58,10 +58,8 @@ class Preference(TextMetric):
 
     def _ask(self, client: Any, prompt: str, a: str, b: str) -> float:
         """A's share of the win, or NaN for no verdict. Verdicts are cached, so a rerun asks for the rest."""
-        openai, question = (
-            require("openai", "api"),
-            json.dumps({"prompt": prompt, "A": a, "B": b}, ensure_ascii=False),
-        )
+        openai = require("openai", "api")
+        question = json.dumps({"prompt": prompt, "A": a, "B": b}, ensure_ascii=False)
         path = cache_folder() / "verdicts" / digest(self.settings(), question)
         if path.exists():
             return float(path.read_text())

@@ -97,12 +97,6 @@ def as_csv(comparison: Comparison) -> str:
         for at, system in enumerate(comparison.systems):
             if system.name in table:
                 figures = [figure for name in metrics for figure in table[system.name].get(name, Estimate(None))]
-                rows.append(
-                    [
-                        system.name,
-                        group,
-                        *figures,
-                        *(column[at] if group == "all" else None for column in extras.values()),
-                    ]
-                )
+                counts = [column[at] if group == "all" else None for column in extras.values()]
+                rows.append([system.name, group, *figures, *counts])
     return spreadsheet(rows)

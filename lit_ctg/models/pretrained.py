@@ -1,7 +1,7 @@
 """A stock Hugging Face model, pinned to a revision and loaded on first use."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -117,6 +117,12 @@ class Pretrained:
         """With no special token, even where a text spells one."""
         encoded = self.tokenizer(list(texts), add_special_tokens=False, split_special_tokens=True, verbose=False)
         return encoded["input_ids"]
+
+    def token_texts(self, tokens: Iterable[int]) -> list[str]:
+        """Each is decoded after another, since some tokenizers drop the space that marks the start of a word."""
+        before = self.tokenizer.encode("a", add_special_tokens=False)
+        pairs = [[*before, token] for token in tokens]
+        return [text[1:] for text in self.tokenizer.backend_tokenizer.decode_batch(pairs, skip_special_tokens=True)]
 
     def pad(self, sequences: Sequence[Sequence[int]], side: str = "right") -> tuple[Tensor, Tensor]:
         """Token ids [B, L], and a mask that is true at real tokens."""

@@ -77,10 +77,7 @@ class MaskedModel(Pretrained):
     @cached_property
     def spellings(self) -> list[str | None]:
         """Each token's text. None for one that must never be written: special, filler, or part of a character."""
-        tokenizer = self.tokenizer
-        before = tokenizer.encode("a", add_special_tokens=False)  # some tokenizers drop a leading space
-        pairs = [[*before, token] for token in range(self.config.vocab_size)]
-        texts = [text[1:] for text in tokenizer.backend_tokenizer.decode_batch(pairs, skip_special_tokens=True)]
+        texts = self.token_texts(range(self.config.vocab_size))
         is_text = (text.replace("\n", " ").isprintable() and "\ufffd" not in text for text in texts)
         return [
             text if text and ok and "madeupword" not in text and "<|" not in text else None
@@ -126,8 +123,7 @@ class MaskedModel(Pretrained):
             features = torch.empty(len(inputs), self.config.hidden_size, dtype=self.placement.dtype, device=device)
             for batch in by_length([len(ids) for ids, _ in inputs], BATCH_TOKENS, BATCH_TOKENS):
                 wanted = torch.tensor([[inputs[index][1]] for index in batch], device=device)
-                features[batch] = features_at(self.model, *self.pad([inputs[index][0] for index in batch]), wanted)[
-                    :, 0
-                ]
+                padded = self.pad([inputs[index][0] for index in batch])
+                features[batch] = features_at(self.model, *padded, wanted)[:, 0]
             tokens = [ids[at] for ids, at in zip(texts, positions, strict=True)]
             return (widened(features[owners]) * widened(head.weight[tokens])).sum(dim=1) + head.bias[tokens]

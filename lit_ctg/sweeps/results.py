@@ -16,9 +16,8 @@ from lit_ctg.training.stage import parse_stages
 def best_trial(study: Any) -> Any:
     """Of the trials that no other beats on every objective, the best when each objective's span counts alike."""
     front = study.best_trials
-    gains = np.array([trial.values for trial in front]) * [
-        1 if way.name == "MAXIMIZE" else -1 for way in study.directions
-    ]
+    signs = [1 if way.name == "MAXIMIZE" else -1 for way in study.directions]
+    gains = np.array([trial.values for trial in front]) * signs
     spans = np.ptp(gains, axis=0)
     # Where two tie, the first objective decides.
     return front[int(((gains - gains.min(axis=0)) / np.where(spans, spans, 1) @ [1.001, 1][: len(spans)]).argmax())]
@@ -40,13 +39,8 @@ def write_results(sweep: Sweep, study: Any) -> str:
         rows.append([trial.number, trial.state.name.lower(), *scores, *values, trial.user_attrs.get("error", note)])
     write_text(sweep.root / "trials.csv", tables.spreadsheet(rows))
     _plot(sweep, [trial for trial in trials if trial.state.name == "COMPLETE"], front)
-    chosen = {key: value if isinstance(value, str) else repr(value) for key, value in best.params.items()}
-    write_text(
-        sweep.root / "best.yaml",
-        dump(
-            parse_stages(space.recipe(sweep.overrides, chosen, {"trainer.default_root_dir": str(sweep.root / "best")}))
-        ),
-    )
+    recipe = space.recipe(sweep.overrides, best.params, {"trainer.default_root_dir": sweep.root / "best"})
+    write_text(sweep.root / "best.yaml", dump(parse_stages(recipe)))
     return tables.as_text([[f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in row] for row in rows])
 
 

@@ -1,12 +1,11 @@
 """A sweep's YAML file."""
 
-import json
 from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
 from lit_ctg.options import Options
-from lit_ctg.training.recipe import Recipe, read_yaml
+from lit_ctg.training.recipe import Recipe, read_yaml, typed
 
 
 class Range(Options):
@@ -58,10 +57,6 @@ class Space(Options):
         count = max(map(len, options.values()))
         return [{key: typed(values[at % len(values)]) for key, values in options.items()} for at in range(count)]
 
-    def recipe(self, *overrides: dict[str, str]) -> Recipe:
-        merged = {key: typed(value) for part in (self.fixed, *overrides) for key, value in part.items()}
+    def recipe(self, *overrides: dict[str, Any]) -> Recipe:
+        merged = {key: value for part in (self.fixed, *overrides) for key, value in part.items()}
         return Recipe.read([self.config] if isinstance(self.config, str) else self.config, merged)
-
-
-def typed(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)

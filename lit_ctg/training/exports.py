@@ -1,7 +1,6 @@
 """A checkpoint as a folder of safetensors and JSON, with no training state. It may lie on the Hugging Face Hub."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +9,10 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from lit_ctg.errors import UserError, first_line
-from lit_ctg.files import atomic, digest_files, write_json
+from lit_ctg.files import atomic, digest_files, is_hub_name, write_json
 
 CONFIG, WEIGHTS = "lit_ctg.json", "lit_ctg.safetensors"  # a stock model may share the folder
 ENTRY = "checkpoint/"  # before the name of a tensor that is an entry of the checkpoint, and not a weight
-HUB_NAME = re.compile(r"(?P<repo>(?P<owner>\w[\w-]*)/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
 
 
 def locate(name: str | Path) -> Path:
@@ -23,13 +21,12 @@ def locate(name: str | Path) -> Path:
     for file in (path, path / CONFIG, path / "checkpoints" / "last.ckpt"):
         if file.is_file():
             return file
-    # A mistyped path must not be sent to the Hub, nor be answered with a stranger's model.
-    on_hub = HUB_NAME.fullmatch(name) if isinstance(name, str) and path.suffix != ".ckpt" else None
-    if not on_hub or on_hub["owner"] == "runs" or Path(on_hub["owner"]).exists():
+    repository, _, revision = str(name).partition("@")
+    if not (isinstance(name, str) and is_hub_name(repository)) or repository.startswith("runs/"):
         raise UserError(f"There is no checkpoint {name}. Training writes one to RUN/checkpoints/last.ckpt.")
     try:
-        config = Path(hf_hub_download(on_hub["repo"], CONFIG, revision=on_hub["revision"]))
-        hf_hub_download(on_hub["repo"], WEIGHTS, revision=config.parent.name)  # of the same commit
+        config = Path(hf_hub_download(repository, CONFIG, revision=revision or None))
+        hf_hub_download(repository, WEIGHTS, revision=config.parent.name)  # of the same commit
     except Exception as error:  # the Hub and its HTTP client each raise their own kinds
         raise UserError(
             f"There is no checkpoint {name} here, nor on Hugging Face ({first_line(error).rstrip('.')}). "

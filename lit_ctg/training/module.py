@@ -180,11 +180,9 @@ class BaseModule(LightningModule):
         total = self.planned_steps()
 
         def factor(step: int) -> float:
-            return (
-                min((step + 1) / (warm_up * total), max(0, total - step) / ((1 - warm_up) * total), 1)
-                if total > 0
-                else 1
-            )
+            if total <= 0:
+                return 1
+            return min((step + 1) / (warm_up * total), max(0, total - step) / ((1 - warm_up) * total), 1)
 
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}

@@ -1,6 +1,8 @@
 """A config file as a list of stages, each an ordinary LightningCLI config."""
 
+import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
@@ -23,7 +25,7 @@ class Recipe:
     overrides: dict[str, str]  # from the command line
 
     @classmethod
-    def read(cls, names: list[str], overrides: dict[str, str] | None = None) -> "Recipe":
+    def read(cls, names: list[str], overrides: Mapping[str, Any] | None = None) -> "Recipe":
         """Later files add to earlier ones."""
         if not names:
             raise UserError("Give --config: a YAML file, or a shipped one such as quickstart or critic/sentiment.")
@@ -50,7 +52,12 @@ class Recipe:
         path = find_config(names[-1]).resolve()
         is_shipped = path.is_relative_to(configs_folder().resolve())
         name = "-".join(path.relative_to(configs_folder().resolve()).with_suffix("").parts) if is_shipped else path.stem
-        return cls(name, stages, overrides or {})
+        return cls(name, stages, {key: typed(value) for key, value in (overrides or {}).items()})
+
+
+def typed(value: Any) -> str:
+    """A value as it would be given on the command line."""
+    return str(value) if isinstance(value, str | Path) else json.dumps(value, default=str)
 
 
 def shipped_configs() -> list[str]:

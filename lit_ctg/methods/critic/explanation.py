@@ -55,9 +55,7 @@ def word_boosts(module: "CriticControl", control: str | None) -> list[Scored]:
     for _ in backbone.write(rows, stepper):
         pass
     tokens = (counts >= FEWEST_CHANCES).nonzero()[:, 0].tolist()
-    # Decoded after another token, since some tokenizers drop the space that marks the start of a word.
-    before = backbone.tokenizer.encode("a", add_special_tokens=False)
-    pieces = [text[1:] for text in backbone.tokenizer.batch_decode([[*before, token] for token in tokens])]
+    pieces = backbone.token_texts(tokens)
     means = (totals / counts * module.generation.strength_unit)[tokens].tolist()
     words = [Scored(piece[1:], mean) for piece, mean in zip(pieces, means, strict=True) if _is_word(piece)]
     return sorted(words, key=lambda word: -word.score)

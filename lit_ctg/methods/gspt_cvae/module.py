@@ -202,10 +202,8 @@ class GSPTCVAE(PairWriter):
         fitting, (posterior, prior) = self.fitting, self.distributions(pairs)
         is_published, kl = fitting.loss == "published", kl_divergence(posterior, prior).mean()
         scored = self.under(self.model, pairs, posterior.draw(torch.randn_like(prior.mean)), whole=is_published)
-        nats, beta = (
-            scored.nats().sum() / len(scored.targets),
-            cyclic_beta(self.global_step, self.cycle, fitting.lowest_beta),
-        )
+        nats = scored.nats().sum() / len(scored.targets)
+        beta = cyclic_beta(self.global_step, self.cycle, fitting.lowest_beta)
         weight = beta if is_published else beta * len(pairs) / len(scored.targets)
         loss = nats + weight * kl.clamp(min=fitting.free_nats)
         self.log_dict({"train/loss": loss, "train/kl": kl}, prog_bar=True)

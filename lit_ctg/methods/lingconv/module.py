@@ -173,17 +173,9 @@ class LingConv(PairWriter):
     ) -> Draft:
         row, aim = sentence.row, sentence.own + reach * (sentence.target - sentence.own)
         draw = int(digest(sentence.span, number), 16)
-        return Draft(
-            row.prompt,
-            self.opening(sentence.ids),
-            settings or row.settings,
-            row.strength,
-            row.sample,
-            draw,
-            sentence=sentence,
-            aim=aim,
-            embedded=embedded,
-        )
+        ids, settings = self.opening(sentence.ids), settings or row.settings
+        own: dict[str, Any] = {"sentence": sentence, "aim": aim, "embedded": embedded}
+        return Draft(row.prompt, ids, settings, row.strength, row.sample, draw, **own)
 
     def embed_source(self, draft: Draft) -> Tensor:
         """[P, D]"""
