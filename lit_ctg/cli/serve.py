@@ -37,6 +37,8 @@ def main(command: str, argv: list[str]) -> None:
     try:
         family = socket.AF_INET6 if ":" in args.host else socket.AF_INET
         listener = socket.create_server((args.host, args.port), family=family, backlog=1024)
+        # asyncio leaves it off for such a socket, and each reply would then wait 40 ms for an acknowledgement.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     except (OSError, OverflowError) as error:
         raise UserError(f"Cannot listen on {args.host}, port {args.port}: {error}. Choose another --port.") from None
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"  # parts of Gradio read only this

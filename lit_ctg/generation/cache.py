@@ -1,5 +1,6 @@
 """A key-value cache that is allocated once."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ from transformers import DynamicCache, EncoderDecoderCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 MOST_ROOM = 256  # positions that are allocated ahead
+States = Sequence[Tensor]  # a layer's keys and values, each [B, heads, L, head size]
 
 
 class BufferedLayer(DynamicLayer):
@@ -48,23 +50,14 @@ class BufferedLayer(DynamicLayer):
             self.buffers = [buffer[:count] for buffer in self.buffers]
         self._expose(length)
 
-    def rearrange(self, rows: Tensor, columns: Tensor, room: int) -> None:
-        """Each new row [B] takes the positions `columns` [B, L] of an old one."""
-        old, length = self.buffers, columns.shape[1]
-        self.buffers = [part.new_empty(len(rows), part.shape[1], length + room, part.shape[3]) for part in old]
-        for buffer, part in zip(self.buffers, old, strict=True):
-            buffer[:, :, :length] = part[rows[:, None], :, columns].transpose(1, 2)
-        self._expose(length)
-
-    def place(self, part: "BufferedLayer", rows: list[int], count: int, length: int) -> None:
-        """Take a part's positions as the last ones of some `rows`, in a batch of `count` rows and this `length`."""
-        new: Any = part.keys, part.values
+    def place(self, states: States, rows: list[int] | slice, count: int, length: int) -> None:
+        """Take keys and values as the last positions of some `rows`, in a batch of `count` rows and this `length`."""
         if not self.buffers:
-            self.lazy_initialization(*new)
-            self.buffers = [each.new_zeros(count, each.shape[1], length + self.room, each.shape[3]) for each in new]
-        for buffer, each in zip(self.buffers, new, strict=True):
-            buffer[rows, :, length - each.shape[2] : length] = each
-        self._expose(length)
+            self.lazy_initialization(*states)
+            self.buffers = [part.new_zeros(count, part.shape[1], length + self.room, part.shape[3]) for part in states]
+            self._expose(length)
+        for buffer, part in zip(self.buffers, states, strict=True):
+            buffer[rows, :, length - part.shape[2] : length] = part
 
     def _expose(self, length: int) -> tuple[Tensor, Tensor]:
         self.keys, self.values = (buffer[:, :, :length] for buffer in self.buffers)

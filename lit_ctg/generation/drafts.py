@@ -1,7 +1,7 @@
 """Continuing a text piece by piece, where only text passes: with a local model here, or through an API."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any, NamedTuple, Protocol
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lit_ctg.generation import loop
 from lit_ctg.generation.backbone import LocalBackbone
-from lit_ctg.generation.cache import is_buffered
+from lit_ctg.generation.cache import States, buffered_cache, is_buffered
 from lit_ctg.generation.rows import Row
 from lit_ctg.generation.steppers import CausalStepper
 
@@ -68,44 +68,61 @@ def _owner(row: Row) -> Any:
     return id(row.prompt), row.sample, row.strength
 
 
+class _Past(NamedTuple):
+    """What a row has read."""
+
+    ids: list[int]
+    layers: list[States]
+
+
 class RollbackStepper(CausalStepper):
-    """Started again, it reads only the end of each prompt, from the batch's earliest change on."""
+    """Started again, it reads each prompt only from where it differs from what its row has read."""
 
     def __init__(self, backbone: LocalBackbone) -> None:
         super().__init__(backbone)
         self.rows: list[Row] = []
+        self.pasts: dict[Any, list[_Past]] = defaultdict(list)
 
     def start(self, rows: Sequence[Row]) -> Tensor:
-        self.owners = {tuple(row.prompt_ids): _owner(row) for row in rows}
+        self._set_aside(range(len(self.rows)), lambda part: part)
+        self.matches = {tuple(row.prompt_ids): self._match(row) for row in rows}
+        self.pasts.clear()
         scores = super().start(rows)
-        self.rows = list(rows)
+        self.rows, self.matches = list(rows), {}
         return scores
 
     def keep(self, index: Tensor) -> None:
+        self._set_aside(set(range(len(self.rows))) - set(index.tolist()), torch.clone)  # their places will be taken
         super().keep(index)
         self.rows = [self.rows[at] for at in index.tolist()]
 
-    def read(self, prompts: list[tuple[int, ...]], room: int) -> Tensor:
-        if not self.rows or not is_buffered(self.cache):
-            return super().read(prompts, room)
-        lengths, cached = self.is_real.sum(dim=1), defaultdict(list)
-        for at, (row, length) in enumerate(zip(self.rows, lengths.tolist(), strict=True)):
-            cached[_owner(row)].append((at, (row.prompt_ids + row.tokens)[:length]))
-        matches = [
-            max(((_shared(ids, old), at) for at, old in cached[self.owners[ids]]), default=(0, 0)) for ids in prompts
-        ]
-        # Every row reads as many tokens, which leaves no gap in the cache.
-        unread = max(1, *(len(ids) - shared for ids, (shared, _) in zip(prompts, matches, strict=True)))
-        ids, is_real = self.backbone.pad(prompts, side="left")
-        kept = ids.shape[1] - unread
-        if not kept:
-            return super().read(prompts, room)
-        parents = ids.new_tensor([at for _, at in matches])
-        shift = (self.is_real.shape[1] - lengths[parents]) - (~is_real).sum(dim=1)  # of each row's first token
-        columns = (torch.arange(kept, device=ids.device) + shift[:, None]).clamp(0, self.is_real.shape[1] - 1)
-        for layer in self.cache.layers:
-            layer.rearrange(parents, columns, unread + room)
-        self.is_real = is_real
+    def _set_aside(self, places: Iterable[int], hold: Callable[[Tensor], Tensor]) -> None:
+        for at in places if self.rows and is_buffered(self.cache) else ():
+            row, length = self.rows[at], int(self.is_real[at].sum())
+            layers: list[States] = [
+                [hold(part[at : at + 1, :, -length:]) for part in (layer.keys, layer.values)]
+                for layer in self.cache.layers
+            ]
+            self.pasts[_owner(row)].append(_Past((row.prompt_ids + row.tokens)[:length], layers))
+
+    def _match(self, row: Row) -> _Past:
+        """The longest opening of the prompt that has been read. Its last token is read again, for its scores."""
+        ids = row.prompt_ids[:-1]
+        found = (past._replace(ids=ids[: _shared(ids, past.ids)]) for past in self.pasts[_owner(row)])
+        return max(found, key=lambda past: len(past.ids), default=_Past([], []))
+
+    def unread(self, prompts: list[tuple[int, ...]]) -> list[int]:
+        return [len(ids) - len(self.matches[ids].ids) for ids in prompts]
+
+    def read_group(self, prompts: list[tuple[int, ...]], group: list[int], room: int) -> Tensor:
+        members = [prompts[at] for at in group]
+        unread = max(self.unread(members))  # every row reads as many tokens, which leaves no gap in the cache
+        ids, self.is_real = self.backbone.pad(members, side="left")
+        self.cache, kept = buffered_cache(self.model.config, unread + room), ids.shape[1] - unread
+        for at, member in enumerate(members):
+            if (own := len(member) - unread) > 0:
+                for layer, states in zip(self.cache.layers, self.matches[member].layers, strict=True):
+                    layer.place([part[:, :, :own] for part in states], slice(at, at + 1), len(members), kept)
         return self._advance(ids[:, kept:])
 
 

@@ -14,12 +14,13 @@ from transformers.modeling_outputs import BaseModelOutput
 from lit_ctg.generation.cache import buffered_cache, encoder_decoder_cache, is_buffered
 from lit_ctg.generation.rows import Row
 from lit_ctg.models.hardware import widened
-from lit_ctg.models.pretrained import by_length, positions
+from lit_ctg.models.pretrained import positions
 
 if TYPE_CHECKING:
     from lit_ctg.generation.backbone import LocalBackbone
 
-CPU_TOKENS = 768  # enough for a CPU's full speed. Larger groups of prompts would only add padding and memory
+# A CPU reads prompts in groups: few tokens give its full speed, and a further pass costs about 100 tokens' time.
+CPU_TOKENS, CPU_PADDING, CPU_CACHED = 768, 96, 8192
 
 
 def distinct_prompts(rows: Sequence[Row]) -> tuple[list[tuple[int, ...]], list[int]]:
@@ -27,6 +28,20 @@ def distinct_prompts(rows: Sequence[Row]) -> tuple[list[tuple[int, ...]], list[i
     prompts: dict[tuple[int, ...], int] = {}
     owners = [prompts.setdefault(tuple(row.prompt_ids), len(prompts)) for row in rows]
     return list(prompts), owners
+
+
+def reading_groups(unread: Sequence[int], lengths: Sequence[int]) -> list[list[int]]:
+    """Prompts with about as many `unread` tokens go together. Their whole `lengths` bound a group's cache."""
+    groups: list[list[int]] = []
+    for at in sorted(range(len(unread)), key=lambda at: -unread[at]):
+        grown = [*groups[-1], at] if groups else [at]
+        read, cached = (len(grown) * max(sizes[each] for each in grown) for sizes in (unread, lengths))
+        is_tight = read - sum(unread[each] for each in grown) <= CPU_PADDING
+        if groups and is_tight and read <= CPU_TOKENS and cached <= CPU_CACHED:
+            groups[-1] = grown
+        else:
+            groups.append([at])
+    return groups
 
 
 def _joined(groups: list[Tensor]) -> Tensor:
@@ -61,23 +76,28 @@ class CausalStepper:
 
     def read(self, prompts: list[tuple[int, ...]], room: int) -> Tensor:
         """Fill the cache from the prompts, leaving room for so many more tokens."""
-        cache = buffered_cache(self.model.config, room)
-        groups = list(by_length([len(ids) for ids in prompts], len(prompts), CPU_TOKENS))
+        cache, lengths = buffered_cache(self.model.config, room), list(map(len, prompts))
+        groups = reading_groups(self.unread(prompts), lengths)
         if len(groups) == 1 or self.model.device.type != "cpu" or not is_buffered(cache):
             return self.read_group(prompts, list(range(len(prompts))), room)
         scores, masks, states = [], [], []
-        for group in groups:  # the longest come first
+        for group in groups:
             scores.append(self.read_group(prompts, group, room=0))
             masks.append(self.is_real)
             states += [self.prompt_states] if self.layers else []
+            width = self.is_real.shape[1] + max(lengths) - max(lengths[at] for at in group)
             for layer, part in zip(cache.layers, self.cache.layers, strict=True):
-                layer.place(part, group, len(prompts), masks[0].shape[1])
+                layer.place((part.keys, part.values), group, len(prompts), width)
         order = torch.tensor([at for group in groups for at in group]).argsort()
         self.cache, self.is_real = cache, _joined(masks)[order]
         if self.layers:
             self.prompt_states = _joined(states)[order]
             self.hidden = self.prompt_states[:, -1]
         return torch.cat(scores)[order]
+
+    def unread(self, prompts: list[tuple[int, ...]]) -> list[int]:
+        """How many of each prompt's tokens must pass through the model."""
+        return list(map(len, prompts))
 
     def read_group(self, prompts: list[tuple[int, ...]], group: list[int], room: int) -> Tensor:
         """Start afresh from some of the prompts, in one pass."""

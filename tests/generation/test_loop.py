@@ -73,6 +73,14 @@ def test_finished_rows_leave_the_batch_and_samples_share_their_prompt(models):
     assert sizes[-1] < 20
 
 
+@given(st.lists(st.integers(1, 1000), min_size=1, max_size=80))
+def test_each_prompt_is_in_one_reading_group_with_little_padding(lengths):
+    groups = steppers.reading_groups(lengths, lengths)
+    assert sorted(at for group in groups for at in group) == list(range(len(lengths)))
+    for sizes in ([lengths[at] for at in group] for group in groups if len(group) > 1):
+        assert len(sizes) * max(sizes) <= min(steppers.CPU_TOKENS, sum(sizes) + steppers.CPU_PADDING)
+
+
 def test_the_cache_grows_past_its_first_allocation(models):
     backbone = LocalBackbone(models.bloom, placement=EXACT)
     (row,) = write(backbone, ["The"], temperature=0, max_new_tokens=270)

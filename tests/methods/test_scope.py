@@ -16,6 +16,7 @@ from scipy.stats import chisquare
 import lit_ctg
 from lit_ctg import UserError
 from lit_ctg.baselines.mix_match import MixMatch
+from lit_ctg.generation import steppers
 from lit_ctg.generation.drafts import Draft, LocalDrafter, Request, RollbackStepper
 from lit_ctg.generation.rows import Prompt, Row
 from lit_ctg.generation.steppers import CausalStepper
@@ -293,6 +294,24 @@ def test_9_rolling_the_cache_back_is_reading_again(models, name):
         found = stepper.start(rows)
         assert read[-1] <= 4
         torch.testing.assert_close(found, CausalStepper(module.backbone).start(rows), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "mistral"])
+def test_one_rows_edit_or_early_end_makes_no_other_read_again(models, name, monkeypatch):
+    monkeypatch.setattr(steppers, "CPU_PADDING", 0)
+    module, read = untrained(models, backbone=name), []
+    stepper, rows = RollbackStepper(module.backbone), module.rows(PROMPTS)
+    stepper.start(rows)
+    stepper.keep(torch.tensor([2, 0]))
+    module.backbone.model.get_input_embeddings().register_forward_hook(
+        lambda _, inputs, __: read.append(inputs[0].numel())
+    )
+    texts = [[*rows[0].prompt_ids, 7], [*rows[1].prompt_ids, 8], [9, *rows[2].prompt_ids]]
+    rows = [Row(row.prompt, ids, row.settings, 1) for row, ids in zip(rows, texts, strict=True)]
+    found = [stepper.start(rows), stepper.step(torch.tensor([5, 6, 7]))]
+    assert read == [len(texts[2]), 2, 3]
+    fresh = CausalStepper(module.backbone)
+    torch.testing.assert_close(found, [fresh.start(rows), fresh.step(torch.tensor([5, 6, 7]))], atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(("loss", "backbone"), [("weighted", "gpt2"), ("dense", "llama"), ("dense", "bloom")])

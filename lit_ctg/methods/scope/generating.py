@@ -120,7 +120,7 @@ class Editing(Controller):
         """It spends nothing on an endpoint."""
         settings = settings or self.generation
         if not settings.api_url:
-            self.backbone.model  # noqa: B018
+            self.backbone.model, self.backbone.tokenizer  # noqa: B018
         for editor in (self, *self.partners) if settings.rounds and any(settings.powers) else ():
             editor.frozen, self.vocabulary  # noqa: B018
 

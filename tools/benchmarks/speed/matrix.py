@@ -27,7 +27,7 @@ def generate(bench: Bench) -> None:
     header("Method", "Batch", "Prompt", "Plain, s", "Python", "HTTP", "Shell", "Shell, MB", "Plain, MB", "As published")
     for backbone, group in groupby(bench.subjects, lambda subject: subject.backbone):
         subjects, plain = list(group), Plain(backbone, bench.dtype)
-        plain.generate(["It is."])
+        plain.generate(["It is."], **SAMPLING if plain.is_causal else {})
         with ExitStack() as stack:
             addresses = [stack.enter_context(served(*bench.shell(subject), *LIMITS))[0] for subject in subjects]
             ready = list(zip(subjects, map(bench.load, subjects), addresses, strict=True))
