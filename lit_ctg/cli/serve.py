@@ -3,6 +3,8 @@
 import logging
 import os
 import socket
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import lit_ctg
 from lit_ctg.cli.libraries import load_libraries
@@ -52,7 +54,9 @@ def main(command: str, argv: list[str]) -> None:
         names = args.name or model_names(args.ckpt_path)
         if not len(set(names)) == len(names) == len(args.ckpt_path):
             raise UserError(f"Each checkpoint needs a name of its own, and these are {', '.join(names)}. Give --name.")
-        models = [lit_ctg.load(path, device=args.device, dtype=args.dtype) for path in args.ckpt_path]
+        # In a thread that ends, and its OpenMP workers with it. Idle ones would make the engine's sleep between layers.
+        with ThreadPoolExecutor(1) as loader:
+            models = list(loader.map(partial(lit_ctg.load, device=args.device, dtype=args.dtype), args.ckpt_path))
         engine = Engine(dict(zip(names, models, strict=True)), limits)
         server = uvicorn.Server(
             uvicorn.Config(build_app(engine, key), log_level="warning", timeout_graceful_shutdown=2)

@@ -32,12 +32,14 @@ def main() -> None:
     parser.add_argument("--subjects", nargs="+", default=list(SUBJECTS), choices=list(SUBJECTS))
     parser.add_argument("--trained", nargs="+", default=[], metavar="SUBJECT=CKPT", help="Generate with these instead.")
     parser.add_argument("--dtype", default="float32", choices=DTYPES[:2])
+    parser.add_argument("--batches", nargs="+", type=int, default=[1, 64], help="Of `generate`.")
     parser.add_argument("--longest", type=float, default=float("inf"), help="Beyond these seconds, time Python alone.")
     parser.add_argument("--output", type=Path, default=Path("runs/speed"))
     args = parser.parse_args()
     quieten()
     trained = dict(pair.split("=", 1) for pair in args.trained)
-    bench = Bench(args.data, args.output, [SUBJECTS[name] for name in args.subjects], trained, args.dtype, args.longest)
+    subjects = [SUBJECTS[name] for name in args.subjects]
+    bench = Bench(args.data, args.output, subjects, trained, args.dtype, args.batches, args.longest)
     print(machine(), args.dtype, flush=True)
     for name in args.only:
         print(f"\n{PARTS[name].__doc__}\n", flush=True)

@@ -18,8 +18,8 @@ from tools.benchmarks.speed.plain import Plain
 from tools.benchmarks.speed.subjects import SAMPLING, TOKENS, Bench, Subject, header, row
 from tools.benchmarks.timing import interleaved, process
 
-LONG, BATCH, ROUND_SECONDS = 900, 64, 15
-LIMITS = ["--max_texts", BATCH, "--max_prompt_characters", 10**6]
+LONG, ROUND_SECONDS = 900, 15
+LIMITS = ["--max_texts", 1000, "--max_prompt_characters", 10**6]
 
 
 def generate(bench: Bench) -> None:
@@ -31,7 +31,7 @@ def generate(bench: Bench) -> None:
         with ExitStack() as stack:
             addresses = [stack.enter_context(served(*bench.shell(subject), *LIMITS))[0] for subject in subjects]
             ready = list(zip(subjects, map(bench.load, subjects), addresses, strict=True))
-            for count, is_long in product((1, BATCH), (False, True)):
+            for count, is_long in product(bench.batches, (False, True)):
                 is_huge = is_long and count > 1 and not plain.is_causal  # 16 candidates for each of 2,000 sentences
                 if not is_huge or bench.longest == float("inf"):
                     _cell(bench, plain, ready, count, is_long)

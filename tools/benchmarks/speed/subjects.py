@@ -52,6 +52,7 @@ class Bench:
     subjects: list[Subject]
     trained: dict[str, str]
     dtype: str
+    batches: list[int]
     longest: float
 
     def checkpoint(self, subject: Subject) -> Path:
