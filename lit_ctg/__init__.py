@@ -45,11 +45,11 @@ def load(path: Paths, *, device: str = "auto", dtype: str = "float32", **options
     return load_controller(_listed(path), **options).place(device, dtype)
 
 
-def export(path: str | Path, output: str | Path) -> None:
-    """Save a checkpoint as a folder of safetensors and JSON."""
+def export(path: str | Path, output: str | Path, **options: Any) -> None:
+    """Save a checkpoint as a folder of safetensors and JSON. `options` are those of `load`."""
     from lit_ctg.training import checkpoints
 
-    checkpoints.export(path, Path(output))
+    checkpoints.export(path, Path(output), **options)
 
 
 def evaluate(

@@ -1,31 +1,70 @@
 """Atomic writes, content digests and the cache folder."""
 
+import errno
 import json
 import os
 import re
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import xxhash
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
+
+from lit_ctg.errors import UserError
+
+
+def explained(error: OSError) -> str:
+    """What the system refused, and the remedy."""
+    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    remedy = "Free some disk space, and run the command again." if is_full else "Check the path and its permissions."
+    return f"{str(error.strerror or error).rstrip('.')}. {remedy}"
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a draft to write. It takes the place of `path` once whole, so a crash leaves the old file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.draft")
     try:
-        yield draft
-        with draft.open("rb+") as written:
-            os.fsync(written.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.touch()
+        mode = draft.stat().st_mode  # the umask's. A library may put a private file in the draft's place
+        try:
+            yield draft
+            draft.chmod(mode)
+            with draft.open("rb+") as written:
+                os.fsync(written.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {explained(error)}") from None
+
+
+@contextmanager
+def exclusive(lock: Path, refusal: str) -> Iterator[None]:
+    """Hold a lock, or refuse at once. The system frees it when its process ends, however that happens."""
+    try:
+        held = FileLock(lock).acquire(blocking=False)
+    except Timeout:
+        raise UserError(refusal) from None
+    with held:
+        yield
+
+
+def write_tensors(path: Path, tensors: dict[str, Any]) -> None:
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    with atomic(path) as draft:
+        try:
+            save_file(tensors, draft)
+        except SafetensorError as error:  # it gives the system's error only in words
+            number = int(found[1]) if (found := re.search(r"os error (\d+)", str(error))) else errno.EIO
+            raise OSError(number, os.strerror(number)) from None
 
 
 def write_text(path: Path, text: str) -> None:
@@ -55,7 +94,10 @@ def digest_files(paths: Iterable[Path]) -> str:
 
 def cache_folder() -> Path:
     folder = Path(os.environ.get("LIT_CTG_CACHE") or user_cache_path("lit_ctg"))
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds copies of the user's texts
+    with suppress(OSError):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds copies of the user's texts
+    if not (os.access(folder, os.W_OK) and folder.is_dir()):
+        raise UserError(f"Cannot write to the cache folder {folder}. Set LIT_CTG_CACHE to a folder of yours.")
     return folder
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import lit_ctg
 from lit_ctg.cli.libraries import load_libraries
-from lit_ctg.cli.options import Parser, import_plugins
+from lit_ctg.cli.options import Parser, import_plugins, typed
 from lit_ctg.cli.terminal import printable
 from lit_ctg.errors import UserError
 
@@ -22,6 +22,7 @@ def main(command: str, argv: list[str]) -> None:
     parser.add_argument("--top", type=int, default=20, metavar="N", help="Words on each side. Default: 20.")
     parser.add_argument("--json", action="store_true", help="Print JSON instead of a table.")
     parser.add_placement()
+    parser.add_backbone()
     parser.add_plugin()
     args = parser.parse(argv)
     if args.top < 1:
@@ -30,7 +31,7 @@ def main(command: str, argv: list[str]) -> None:
     load_libraries()
     from lit_ctg.evaluation.tables import as_text
 
-    critic: Any = lit_ctg.load(args.ckpt_path, device=args.device, dtype=args.dtype)
+    critic: Any = lit_ctg.load(args.ckpt_path, device=args.device, dtype=args.dtype, **typed(args, ["backbone"]))
     if not (hasattr(critic, "words") and hasattr(critic, "values")):
         raise UserError(f"{args.ckpt_path} holds a {type(critic).__name__}, and only a critic can be explained.")
     if args.text is not None:

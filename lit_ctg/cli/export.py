@@ -7,7 +7,7 @@ import logging
 
 import lit_ctg
 from lit_ctg.cli.libraries import load_libraries
-from lit_ctg.cli.options import CHECKPOINT, Parser, import_plugins
+from lit_ctg.cli.options import CHECKPOINT, Parser, import_plugins, typed
 
 
 def main(command: str, argv: list[str]) -> None:
@@ -15,8 +15,9 @@ def main(command: str, argv: list[str]) -> None:
     parser = Parser(command, __doc__)
     parser.add_argument("--ckpt_path", required=True, metavar="CKPT", help=CHECKPOINT)
     parser.add_argument("--output", required=True, metavar="FOLDER", help="A new or empty folder.")
+    parser.add_backbone()
     parser.add_plugin()
     args = parser.parse(argv)
     load_libraries()
-    lit_ctg.export(args.ckpt_path, args.output)
+    lit_ctg.export(args.ckpt_path, args.output, **typed(args, ["backbone"]))
     logging.getLogger(__name__).info("The export is %s", args.output)

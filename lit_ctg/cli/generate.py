@@ -15,7 +15,6 @@ from lit_ctg.cli.options import CHECKPOINT, Parser, import_plugins, typed
 from lit_ctg.cli.terminal import printable
 from lit_ctg.data.source import Reading
 from lit_ctg.errors import UserError
-from lit_ctg.files import digest
 from lit_ctg.generation.settings import Settings
 
 if TYPE_CHECKING:
@@ -48,7 +47,7 @@ def generation_parser(command: str, description: str | None, args: list[str]) ->
         "--ckpt_path", metavar="CKPT", nargs="+", action="extend", help=f"{CHECKPOINT} Several are mixed."
     )
     controller.add_argument("--config", action="append", help="The config of a baseline that needs no training.")
-    parser.add_argument("--backbone", help="Where the checkpoint's model folder is now, or the baseline's model.")
+    parser.add_backbone()
     prompts = parser.add_mutually_exclusive_group(required=True)
     prompts.add_argument("--prompt", action="append", metavar="TEXT", help="A prompt. Repeat it for several.")
     prompts.add_argument("--input", metavar="FILE", help="A file or folder of prompts.")
@@ -86,13 +85,12 @@ def prompts_of(args: Namespace) -> list[Prompt]:
 def controller_of(args: Namespace) -> Controller:
     load_libraries()
     if args.ckpt_path:
-        moved = {"backbone": args.backbone} if args.backbone else {}
-        return lit_ctg.load(args.ckpt_path, device=args.device, dtype=args.dtype, **moved)
+        return lit_ctg.load(args.ckpt_path, device=args.device, dtype=args.dtype, **typed(args, ["backbone"]))
     from lit_ctg.training.recipe import Recipe
     from lit_ctg.training.run import final_stage
 
-    stage = final_stage(Recipe.read(args.config, {"model.backbone": args.backbone} if args.backbone else {}), None)
-    stage.module.origin = digest(stage.config["model"])
+    given = {f"model.{name}": value for name, value in typed(args, ["backbone"]).items()}
+    stage = final_stage(Recipe.read(args.config, given), None)
     return stage.module.eval().place(args.device, args.dtype)
 
 

@@ -3,10 +3,12 @@
 import ast
 import io
 import logging
+import os
 import sys
 from importlib import import_module
 from pathlib import Path
 
+from lit_ctg.cli.terminal import PrintableFormatter, printable
 from lit_ctg.errors import UserError, unknown
 
 # Each command's module, which is imported only when it runs.
@@ -53,13 +55,24 @@ def main(args: list[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     log = logging.getLogger("lit_ctg")
     log.handlers, log.propagate = [logging.StreamHandler()], False
+    log.handlers[0].setFormatter(PrintableFormatter())
     log.setLevel(logging.INFO)
+    # An idle OpenMP thread spins for milliseconds, on a core that its own partner may be waiting for.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     try:
         if command not in (known := commands()):
             raise unknown("command", command, known)
         import_module(known[command][0]).main(command, rest)
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader has seen enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise SystemExit(141) from None
     except (UserError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        from lit_ctg.files import explained
+
+        cause = f"{error.filename or 'A file'}: {explained(error)}" if isinstance(error, OSError) else str(error)
+        print(f"error: {printable(cause)}", file=sys.stderr)
         raise SystemExit(2) from None
     except KeyboardInterrupt:
         raise SystemExit(130) from None

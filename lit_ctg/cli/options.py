@@ -58,6 +58,10 @@ class Parser(ArgumentParser):
         )
         self.add_argument("--dtype", default="float32", choices=DTYPES, help="Of the frozen models. Default: float32.")
 
+    def add_backbone(self) -> None:
+        meaning = "Where the checkpoint's model folder is now, or another model for a method that serves any."
+        self.add_argument("--backbone", default=SUPPRESS, metavar="MODEL", help=meaning)
+
     def add_plugin(self) -> None:
         self.add_argument("--plugin", action="append", metavar="MODULE", help="Import your own module first.")
 

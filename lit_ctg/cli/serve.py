@@ -24,6 +24,7 @@ def main(command: str, argv: list[str]) -> None:
     parser.add_argument("--host", default="127.0.0.1", help=f"Any but loopback needs a key in ${KEY_VARIABLE}.")
     parser.add_argument("--port", type=int, default=8000, help="Default: 8000. With 0, any free one.")
     parser.add_placement()
+    parser.add_backbone()
     parser.add_plugin()
     parser.add_options("Limits", Limits)
     args = parser.parse(argv)
@@ -56,7 +57,8 @@ def main(command: str, argv: list[str]) -> None:
             raise UserError(f"Each checkpoint needs a name of its own, and these are {', '.join(names)}. Give --name.")
         # In a thread that ends, and its OpenMP workers with it. Idle ones would make the engine's sleep between layers.
         with ThreadPoolExecutor(1) as loader:
-            models = list(loader.map(partial(lit_ctg.load, device=args.device, dtype=args.dtype), args.ckpt_path))
+            load = partial(lit_ctg.load, device=args.device, dtype=args.dtype, **typed(args, ["backbone"]))
+            models = list(loader.map(load, args.ckpt_path))
         engine = Engine(dict(zip(names, models, strict=True)), limits)
         server = uvicorn.Server(
             uvicorn.Config(build_app(engine, key), log_level="warning", timeout_graceful_shutdown=2)

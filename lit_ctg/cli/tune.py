@@ -69,8 +69,9 @@ def main(command: str, argv: list[str]) -> None:
         )
     print(f"Chosen: --strength {choice.strength:g}. To make that strength 1, set strength_unit to {unit:g}.")
     if args.save:
-        checkpoint = checkpoints.read(args.ckpt_path[0])
+        checkpoint = checkpoints.relocated(args.ckpt_path[0])
         # With the decoding options that the choice was made under.
         kept = {name: settings[name] for name in options.keys() - {"strength", "seed", "num_samples", "batch_size"}}
         checkpoint["hyper_parameters"]["generation"] |= kept | {"strength_unit": unit}
+        checkpoint["hyper_parameters"] |= typed(args, ["backbone"])
         checkpoints.write(checkpoint, args.save)

@@ -118,7 +118,7 @@ class CorpusData(LightningDataModule):
     def predict_prompts(self) -> list[Prompt]:
         return read_prompts(self.reader.name, self.reading)
 
-    def sample_dataloader(self, folder: Path) -> Iterable[Any]:
+    def sample_dataloader(self, folder: Path) -> EvaluationBatches[Any]:
         """The shards of a `sample` stage."""
         raise UserError(f"{type(self).__name__} has nothing to sample. Remove `run: sample` from this stage.")
 

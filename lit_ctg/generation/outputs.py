@@ -6,14 +6,21 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from lit_ctg.errors import UserError
-from lit_ctg.files import atomic, cache_folder, digest, write_json
+from lit_ctg.files import atomic, cache_folder, digest, exclusive, write_json
 from lit_ctg.generation.rows import Result, Row
 from lit_ctg.generation.settings import OPERATIONAL
 
-MAY_DIFFER = ("batch_size", "backbone", "timing", *OPERATIONAL)  # between a run and its resumption
+MAY_DIFFER = (
+    "batch_size",
+    "backbone",
+    "timing",
+    "label",
+    "aim",
+    "reward",
+    "rewards",
+    *OPERATIONAL,
+)  # between a run and its resumption
 
 
 def settings_path(output: Path) -> Path:
@@ -62,23 +69,20 @@ def _key(row_id: Any, sample: int, strength: float) -> tuple[str, int, float]:
 class OutputFile:
     """Each row is appended as it finishes, so an interruption loses none. The end puts them in input order."""
 
-    def __init__(self, path: Path, rows: Sequence[Row], settings: dict[str, Any]) -> None:
-        self.path = path
+    def __init__(self, path: Path, rows: Sequence[Row], settings: dict[str, Any], defaults: dict[str, Any]) -> None:
+        """`defaults` stand for the options that did not exist when the file was begun."""
+        self.path, self.defaults = path, json.loads(json.dumps(defaults))
         self.rows = {_key(row.prompt.id, row.sample, row.strength): row for row in rows}
         inputs = digest([(row.prompt.id, row.prompt.content, row.prompt.control) for row in rows])
-        self.settings = json.loads(json.dumps(settings | {"inputs": inputs, "rows": len(rows)}))
+        columns = digest([dict(row.prompt.columns) for row in rows])
+        self.settings = json.loads(json.dumps(settings | {"inputs": inputs, "columns": columns, "rows": len(rows)}))
         self.lines: dict[tuple[str, int, float], bytes] = {}
 
     @contextmanager
     def open(self, resume: bool) -> Iterator[list[Row]]:
         """Yield the rows that are still to write."""
-        try:
-            lock = FileLock(cache_folder() / f"{digest(self.path.resolve())}.lock").acquire(blocking=False)
-        except Timeout:
-            raise UserError(
-                f"Another process is writing {self.path}. Wait for it, or choose another --output."
-            ) from None
-        with lock:
+        refusal = f"Another process is writing {self.path}. Wait for it, or choose another --output."
+        with exclusive(cache_folder() / f"{digest(self.path.resolve())}.lock", refusal):
             refuse_existing(self.path, resume)
             if self.path.exists():
                 self._read_finished()
@@ -97,10 +101,13 @@ class OutputFile:
         old = read_settings(self.path)
         if not old:
             raise UserError(f"{self.path} has no settings file, so it cannot be resumed. Choose another --output.")
-        for name in self.settings:
-            if name not in MAY_DIFFER and old.get(name) != self.settings[name]:
+        for name, value in self.settings.items():
+            before = old.get(name, self.defaults.get(name, value))
+            if name in ("inputs", "columns") and before != value:
+                raise self._other_input()
+            if name not in MAY_DIFFER and before != value and not (name == "weights" and value is None):
                 raise UserError(
-                    f"{self.path} was written with other {name}: {old.get(name)}, not {self.settings[name]}. "
+                    f"{self.path} was written with other {name}: {before}, not {value}. "
                     "Repeat that command, or choose another --output."
                 )
         self.settings = old | self.settings
@@ -111,8 +118,16 @@ class OutputFile:
                 try:
                     values = json.loads(line)
                     key = _key(values["id"], values["sample"], values["strength"])
-                    self.rows[key]
+                    columns = json.loads(_line(dict(self.rows[key].prompt.columns)))
                 except (ValueError, KeyError, TypeError):
                     raise UserError(f"{self.path}, line {number} is not a row of this job. Delete that line.") from None
+                if "columns" not in old and any(values.get(name) != value for name, value in columns.items()):
+                    raise self._other_input()
                 if not values.get("error"):
                     self.lines[key] = line
+
+    def _other_input(self) -> UserError:
+        return UserError(
+            f"{self.path} was written from other inputs: a prompt or another column differs. "
+            "Give the same input, or choose another --output."
+        )

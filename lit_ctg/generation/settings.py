@@ -1,6 +1,6 @@
 """The options of `generate`, shared by the shell and Python."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
@@ -33,7 +33,7 @@ class Settings(Options):
     """Sample from this many of the likeliest tokens. 0 is all."""
     no_repeat_ngram_size: int = Field(0, ge=0)
     """Never write the same n tokens twice. 0 is off."""
-    stop: list[Annotated[str, Field(min_length=1)]] = []
+    stop: list[str] = []
     """End the text just before any of these strings."""
     num_samples: int = Field(1, ge=1)
     """Texts for each prompt and strength."""
@@ -55,6 +55,13 @@ class Settings(Options):
     @classmethod
     def _listed(cls, value: Any) -> Any:
         return value if isinstance(value, list | tuple) else [value]
+
+    @field_validator("stop")
+    @classmethod
+    def _not_empty(cls, stops: list[str]) -> list[str]:
+        if not all(stops):
+            raise ValueError("A stop string cannot be empty")
+        return stops
 
     @field_validator("strength")
     @classmethod

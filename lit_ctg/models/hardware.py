@@ -24,8 +24,7 @@ class Placement:
     def named(cls, device: str = "auto", dtype: str = "float32") -> "Placement":
         if dtype not in DTYPES:
             raise unknown("dtype", dtype, DTYPES)
-        if device == "auto":
-            device = "cuda" if torch.cuda.is_available() else "cpu"
+        device = default_device() if device == "auto" else device
         try:
             found = torch.empty(0, device=device).device
         except (RuntimeError, AssertionError, ImportError) as error:
@@ -43,6 +42,10 @@ class Placement:
     @property
     def is_coarse(self) -> bool:
         return self.is_int8 or self.dtype.itemsize == 2
+
+
+def default_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def has_onednn(device: torch.device) -> bool:

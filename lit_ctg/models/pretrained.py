@@ -1,5 +1,6 @@
 """A stock Hugging Face model, pinned to a revision and loaded on first use."""
 
+import errno
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,12 +15,12 @@ from torch import Tensor, nn
 from transformers.utils import cached_file
 
 from lit_ctg.errors import UserError, first_line
-from lit_ctg.files import digest_files
+from lit_ctg.models.folders import PREFIX, folder_revision
 from lit_ctg.models.frozen import speed_up, widen_attention
 from lit_ctg.models.hardware import Placement
 from lit_ctg.models.linear import linear_for
 
-MODEL_FILES = ("*.safetensors", "*.bin", "config.json", "tokenizer.json")
+UNWRITABLE = (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR, errno.EEXIST)
 _ONE_AT_A_TIME = threading.RLock()  # transformers patches torch's defaults while it loads
 
 
@@ -39,18 +40,31 @@ class Pretrained:
         """The commit on the Hub or, for a folder, a digest of its files."""
         folder = Path(self.name)
         if folder.is_dir():
-            found = "files-" + digest_files(path for pattern in MODEL_FILES for path in sorted(folder.glob(pattern)))
-        elif self.pinned and self.pinned.startswith("files-"):
+            found = folder_revision(folder)
+        elif self.pinned and self.pinned.startswith(PREFIX):
             raise UserError(f"The checkpoint needs the model folder {self.name}. If it has moved, give --backbone.")
+        elif self.name.count("/") > 1 or self.name.startswith((".", "/", "~")):
+            raise UserError(
+                f"Cannot load the model {self.name}: there is no such folder in {Path.cwd()}. "
+                "Give its full path, or a Hugging Face name."
+            )
         else:
             with self._loading():
                 found = Path(str(cached_file(self.name, "config.json", revision=self.pinned))).parent.name
-        if self.pinned not in (None, found):
+        if self.pinned and not self._matches(self.pinned, found):
             raise UserError(
                 f"The checkpoint was trained with another model than {self.name} ({self.pinned}, not {found}). "
                 "Use that model, or train again."
             )
         return found
+
+    def has_revision(self, revision: str) -> bool:
+        return self._matches(revision, self.revision)
+
+    def _matches(self, revision: str, found: str) -> bool:
+        """An export's folder may have been pinned with the export's own weights counted in."""
+        folder = Path(self.name)
+        return revision == found or (folder.is_dir() and revision == folder_revision(folder, with_export=True))
 
     @cached_property
     def config(self) -> Any:
@@ -141,10 +155,16 @@ class Pretrained:
         try:
             yield
         except Exception as error:  # the Hub, the parsers and safetensors each raise their own kinds
-            raise UserError(
-                f"Cannot load the model {self.name}: {first_line(error).rstrip('.')}. "
-                "Give the Hugging Face name or the folder of a model that needs no custom code."
-            ) from error
+            cause = first_line(error).rstrip(".")
+            raise UserError(f"Cannot load the model {self.name}: {cause}. {_remedy(error)}") from error
+
+
+def _remedy(error: BaseException) -> str:
+    if any(getattr(cause, "errno", None) in UNWRITABLE for cause in (error, error.__cause__)):
+        return "Free some disk space, or set HF_HOME to a folder that you can write to."
+    if "trust_remote_code" in str(error):
+        return "Name a model that needs no custom code."
+    return "Check its Hugging Face name or its folder, and that it is a model of this kind."
 
 
 def hide_loading_bars() -> None:

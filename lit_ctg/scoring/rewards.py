@@ -1,15 +1,14 @@
 """The score that a controller is trained to raise."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, PrivateAttr, ValidationInfo, model_validator
+from pydantic import PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from lit_ctg.evaluation.options import SENTIMENT_MODEL, ZERO_SHOT_MODEL
 from lit_ctg.options import Options
 from lit_ctg.plugins import STORED
 
 CONTROL = "{control}"
-Text = Annotated[str, Field(pattern=r"\S")]
 
 
 class RewardPart(Options):
@@ -19,13 +18,13 @@ class RewardPart(Options):
     """A Hugging Face text classifier, by name or folder."""
     label: str = "positive"
     """The class to aim at."""
-    description: Text | None = None
+    description: str | None = None
     """A sentence that is true of the wanted text. {control} in it stands for a row's topic."""
     zero_shot_model: str = ZERO_SHOT_MODEL
     """The entailment model that reads `description`."""
-    words: list[Text] | Text | None = None
+    words: list[str] | str | None = None
     """Words or phrases to use, or a file with one on each line."""
-    function: Text | None = None
+    function: str | None = None
     """Your own `module.function`, from a list of texts to a number for each."""
     weight: float = 1.0
     """What the score is multiplied by. Below zero, the attribute is avoided."""
@@ -34,6 +33,13 @@ class RewardPart(Options):
     output: Literal["log_odds", "logit"] = "log_odds"
     """The label's log-odds, or its raw logit as in the CriticControl paper."""
     _is_stored: bool = PrivateAttr(False)
+
+    @field_validator("description", "words", "function")
+    @classmethod
+    def _not_blank(cls, value: Any) -> Any:
+        if value is not None and not all(text.strip() for text in ([value] if isinstance(value, str) else value)):
+            raise ValueError("A text here cannot be blank")
+        return value
 
     @model_validator(mode="after")
     def _one_kind(self, info: ValidationInfo) -> Self:

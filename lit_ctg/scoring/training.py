@@ -22,6 +22,7 @@ class TextClassifier(BaseModule):
     """Tells one label from the rest. At the end it is saved in RUN/model, as a stock Hugging Face model."""
 
     monitor, mode = "val/matthews", "max"
+    watched = ("train/loss", "val/accuracy")
     reserved_tokens = 0
     exports = True
     role = "backbone"

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock, Timeout
 
 from lit_ctg.errors import UserError, require, unknown
@@ -23,6 +25,7 @@ from lit_ctg.training.stage import Stage, parse_stages
 from lit_ctg.training.stopping import SIGNALS
 
 log = logging.getLogger(__name__)
+VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 class Sweep:
@@ -37,12 +40,13 @@ class Sweep:
     def folder(self, number: int) -> Path:
         return self.root / "trials" / str(number)
 
-    def check(self) -> None:
-        """Before anything is written."""
+    def check(self, workers: int) -> list[dict[str, str]]:
+        """Before anything is written. Returns each worker's environment."""
         stages, *_ = (parse_stages(self.recipe(values, self.root / "unused")) for values in self.space.ends())
+        environments = own_gpus(stages[-1], workers)
         data, module = plan(stages)[-1].record["data"], stages[-1].module
-        known = [*module.watched, module.monitor, *(f"val/{name}" for name in getattr(module, "make_metrics", dict)())]
-        for name in self.space.objectives.keys() - set(known):
+        known = module.logged_keys()
+        for name in self.space.objectives.keys() - known:
             raise unknown("objective", name, filter(lambda key: key.startswith("val/"), known))
         fixed = {
             key: value for key, value in self.overrides.items() if not key.endswith(("data.path", "trainer.devices"))
@@ -51,23 +55,24 @@ class Sweep:
         if path.exists() and json.loads(path.read_bytes()) != identity:
             raise UserError(f"{self.root} holds a sweep with other settings or data. Choose another --output.")
         write_json(path, identity)
+        return environments
 
     def run(self, workers: int) -> Any:
-        self.check()
+        environments = self.check(workers)
         with ThreadPoolExecutor(workers) as pool:
             try:
-                for worker in [pool.submit(self._work) for _ in range(workers)]:
+                for worker in [pool.submit(self._work, environment) for environment in environments]:
                     worker.result()
             finally:
                 self.stopping.set()
         return open_study(self.root, self.space)
 
-    def _work(self) -> None:
+    def _work(self, environment: dict[str, str]) -> None:
         while not self.stopping.is_set():
             with self._claim() as trial:
                 if trial is None:
                     return
-                self._try(trial)
+                self._try(trial, environment)
 
     @contextmanager
     def _claim(self) -> Iterator[Any]:
@@ -85,7 +90,7 @@ class Sweep:
                     held.enter_context(FileLock(self.folder(claimed.number) / "trial.lock"))
             yield claimed
 
-    def _try(self, trial: Any) -> None:
+    def _try(self, trial: Any, environment: dict[str, str]) -> None:
         folder, values = self.folder(trial.number), self.space.suggest(trial)
         recipe, path = self.recipe(values, folder), folder / "result.json"
         try:
@@ -107,7 +112,8 @@ class Sweep:
                 Reporter(self.root, self.space, trial.number, path),
                 twin and self.root / twin["checkpoint"],
             )
-            code = launch(stages[-1].processes, run_trial, recipe, reporter, trained or None)
+            count = len(environment[VISIBLE].split(",")) if environment else stages[-1].processes
+            code = launch(count, run_trial, recipe, reporter, trained or None, environment=environment)
         if code - 128 in SIGNALS or self.stopping.is_set():  # it stays running, for the next worker
             raise SystemExit(code or 128 + signal.SIGINT)
         result = json.loads(path.read_bytes()) if path.exists() else {}
@@ -132,6 +138,21 @@ class Sweep:
             trial.number,
             error or ", ".join(f"{name} {scores[name]:.4g}" for name in self.space.objectives),
         )
+
+
+def own_gpus(stage: Stage, workers: int) -> list[dict[str, str]]:
+    """Each worker's share of the GPUs: `trainer.devices` of them, or by default an equal part."""
+    total = torch.cuda.device_count() if stage.accelerator in ("cuda", "gpu") else 0
+    if workers == 1 or not total:
+        return [{}] * workers
+    devices = str(stage.config["trainer"]["devices"])
+    each = max(1, total // workers) if devices in ("auto", "-1") else int(devices) if devices.isdigit() else total + 1
+    if each * workers > total:
+        raise UserError(
+            f"{workers} workers cannot share {total} GPUs. Give fewer, or a lower count in trainer.devices."
+        )
+    names = os.environ[VISIBLE].split(",") if VISIBLE in os.environ else list(map(str, range(total)))
+    return [{VISIBLE: ",".join(names[at * each : (at + 1) * each])} for at in range(workers)]
 
 
 def _keys(stages: list[Stage]) -> list[str]:

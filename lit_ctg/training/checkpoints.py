@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import json
 import logging
 import re
 import zipfile
@@ -17,7 +18,8 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
 from lit_ctg.errors import UserError, first_line, unknown
-from lit_ctg.files import atomic, digest_files
+from lit_ctg.files import atomic, digest_files, explained
+from lit_ctg.models.folders import PREFIX, find_folder, is_runs_model, strings_in
 from lit_ctg.options import explain
 from lit_ctg.plugins import STORED
 from lit_ctg.training.controller import Controller
@@ -37,6 +39,7 @@ class Header(BaseModel):
     format: int
     class_path: str
     pretrained: dict[str, Pin]
+    run_models: dict[str, str] = {}
 
 
 def read(path: str | Path, mmap: bool = False) -> dict[str, Any]:
@@ -48,6 +51,8 @@ def read(path: str | Path, mmap: bool = False) -> dict[str, Any]:
         if version <= FORMAT:
             Header.model_validate(checkpoint["lit_ctg"])
             dict(checkpoint["hyper_parameters"]), dict(checkpoint["state_dict"])
+    except PermissionError as error:
+        raise UserError(f"Cannot read {error.filename or file}: {explained(error)}") from None
     except Exception:  # a damaged archive fails in many ways
         raise UserError(f"{path} is damaged, or is not a lit_ctg checkpoint. Copy it again, or train again.") from None
     if version > FORMAT:
@@ -102,7 +107,19 @@ def build(module_class: type[Module], stored: dict[str, Any], given: dict[str, A
 
 
 def load_module(path: str | Path, **options: Any) -> BaseModule:
-    return _module_of(read(path, mmap=True), options)
+    return _module_of(relocated(path), options)
+
+
+def relocated(path: str | Path) -> dict[str, Any]:
+    """The checkpoint, with its model folders named by where they are now."""
+    checkpoint = read(file := locate(path), mmap=True)
+    header = Header.model_validate(checkpoint["lit_ctg"])
+    folders: dict[str, str | None] = dict.fromkeys(filter(is_runs_model, strings_in(checkpoint["hyper_parameters"])))
+    folders |= header.run_models | {name: at for name, at in header.pretrained.values() if at.startswith(PREFIX)}
+    options = json.dumps(checkpoint["hyper_parameters"])
+    for name, revision in folders.items():
+        options = options.replace(json.dumps(name), json.dumps(find_folder(name, revision, file)))
+    return checkpoint | {"hyper_parameters": json.loads(options)}
 
 
 def _module_of(checkpoint: dict[str, Any], options: dict[str, Any]) -> BaseModule:
@@ -127,12 +144,12 @@ def load_controller(paths: Sequence[str | Path], **options: Any) -> Controller:
     return controller.eval()
 
 
-def export(path: str | Path, folder: Path) -> None:
+def export(path: str | Path, folder: Path, **options: Any) -> None:
     """What `load` needs and, where the checkpoint tunes a whole model, that model in its stock form."""
     if folder.is_file() or any(folder.glob("*")):
         raise UserError(f"{folder} is in use. Choose a new or empty folder.")
-    checkpoint = read(path, mmap=True)
-    module = _module_of(checkpoint, {})
+    checkpoint = relocated(path)
+    module = _module_of(checkpoint, options)
     if module.exports:
         module.export(folder)
     entries = {name: entry for name, entry in checkpoint.items() if not LIGHTNINGS_OWN.fullmatch(name)}
@@ -164,15 +181,11 @@ def start_from(module: BaseModule, checkpoint: dict[str, Any]) -> None:
 
 
 def write(checkpoint: dict[str, Any], path: Path) -> None:
-    try:
-        with atomic(path) as draft, draft.open("wb") as file:
+    with atomic(path) as draft, draft.open("wb") as file:
+        try:
             torch.save(checkpoint, file)
-    except (OSError, RuntimeError) as error:  # torch reports a failed write as the second
-        cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        raise UserError(
-            f"Cannot write {path}: {first_line(cause)}. Any earlier checkpoint is whole. "
-            "Free some disk space, and go on with --ckpt_path last."
-        ) from None
+        except RuntimeError as error:  # which is how torch reports a failed write
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
 class SafeCheckpointIO(TorchCheckpointIO):

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic_core import to_jsonable_python
 from torch import Tensor
 from torchmetrics import MeanMetric
 from tqdm import tqdm
@@ -21,6 +22,7 @@ from lit_ctg.errors import UserError
 from lit_ctg.evaluation.base import TextMetric
 from lit_ctg.evaluation.catalogue import make_metrics
 from lit_ctg.evaluation.options import Evaluation
+from lit_ctg.files import digest
 from lit_ctg.generation.backbone import LocalBackbone
 from lit_ctg.generation.loop import Stepper
 from lit_ctg.generation.outputs import OutputFile, refuse_existing
@@ -44,7 +46,7 @@ class Controller(BaseModule):
     page = "lit_ctg.serving.page"  # the module whose `tabs` shows it under `serve`
     plot_name: str | None = None
     separator = ""  # shown between a prompt and its text
-    origin: str | None = None  # a digest of the files or the config that it was loaded from
+    origin: str | None = None  # a digest of the files that it was loaded from
     reserved_tokens = 0  # of the context, for what the method adds to a prompt
 
     def __init__(self, backbone: str, generation: Settings, evaluation: Evaluation) -> None:
@@ -102,6 +104,9 @@ class Controller(BaseModule):
     def provenance(self, **options: Any) -> dict[str, Any]:
         """All that decides a text."""
         settings = self.generation.replace(**options)
+        own = {
+            name: value for name, value in self.hparams.items() if name not in ("backbone", "generation", "evaluation")
+        }
         return {
             "method": type(self).__name__,
             **self.backbone_identity(settings),
@@ -111,6 +116,7 @@ class Controller(BaseModule):
             **settings.model_dump(),
             **self.describe(settings),
             "weights": self.origin,
+            "options": None if self.origin else digest(to_jsonable_python(own)),
         }
 
     def generate(
@@ -139,7 +145,7 @@ class Controller(BaseModule):
         """Write the shell's output file. Returns the results of this call, so not those that `resume` found there."""
         refuse_existing(path := Path(output), resume)
         rows = self.rows(prompts, control, **options)
-        file = OutputFile(path, rows, self.provenance(**options))
+        file = OutputFile(path, rows, self.provenance(**options), self.generation.model_dump())
         # A model that cannot load leaves no file, and loading is not timed.
         self.warm_up(self.generation.replace(**options))
         with file.open(resume) as remaining:
@@ -185,6 +191,9 @@ class Controller(BaseModule):
     def make_metrics(self) -> dict[str, TextMetric]:
         evaluation = self.evaluation.with_defaults(self.reward, perplexity_model=self.backbone.name)
         return make_metrics(evaluation, self.helper, [self.reward] if self.reward else [])
+
+    def logged_keys(self) -> set[str]:
+        return super().logged_keys() | {f"val/{name}" for name in self.make_metrics()}
 
     def check(self) -> dict[str, str]:
         self.make_metrics()

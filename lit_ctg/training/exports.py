@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from lit_ctg.errors import UserError, first_line
-from lit_ctg.files import atomic, digest_files, is_hub_name, write_json
+from lit_ctg.files import digest_files, is_hub_name, write_json, write_tensors
 
 CONFIG, WEIGHTS = "lit_ctg.json", "lit_ctg.safetensors"  # a stock model may share the folder
 ENTRY = "checkpoint/"  # before the name of a tensor that is an entry of the checkpoint, and not a weight
@@ -47,7 +47,7 @@ def read_export(config: Path) -> dict[str, Any]:
 def write_export(entries: dict[str, Any], weights: dict[str, Tensor], folder: Path) -> None:
     """The config comes last, so a folder that has one is whole."""
     tensors = weights | {ENTRY + name: entry for name, entry in entries.items() if isinstance(entry, Tensor)}
-    with atomic(folder / WEIGHTS) as draft:  # safetensors refuses tied weights, so each is copied
-        save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, draft)
+    # safetensors refuses tied weights, so each is copied.
+    write_tensors(folder / WEIGHTS, {name: tensor.contiguous().clone() for name, tensor in tensors.items()})
     plain = {name: entry for name, entry in entries.items() if not isinstance(entry, Tensor)}
     write_json(folder / CONFIG, plain | {"weights_digest": digest_files([folder / WEIGHTS])})

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from lit_ctg.data.loaders import run_seed
 from lit_ctg.errors import UserError
 from lit_ctg.files import digest
+from lit_ctg.models.folders import folder_revision, is_runs_model, strings_in
 from lit_ctg.models.hardware import Placement
 from lit_ctg.models.pretrained import Pretrained
 from lit_ctg.training.shards import Shard
@@ -119,6 +120,12 @@ class BaseModule(LightningModule):
     def setup(self, stage: str) -> None:
         dtype = PRECISIONS.get(str(self.trainer.precision).partition("-")[0], torch.float32)
         self._place_frozen(Placement(self.trainer.strategy.root_device, dtype))
+        if stage == "fit" and isinstance(interval := self.trainer.val_check_interval, int):
+            self.trainer.val_check_interval = min(interval, self.epoch_batches())  # one value serves every stage
+
+    def logged_keys(self) -> set[str]:
+        """The scores that a callback or a sweep may watch."""
+        return {*self.watched, self.monitor}
 
     @property
     def seed(self) -> int:
@@ -145,12 +152,15 @@ class BaseModule(LightningModule):
             {f"{prefix}/{name}": score.float().to(self.device) for name, score in scores.items()}, sync_dist=True
         )
 
-    def planned_steps(self) -> int:
-        """Not `estimated_stepping_batches`, which starts the loader before a checkpoint has restored it."""
+    def epoch_batches(self) -> int:
         trainer: Any = self.trainer
         batches, limit = len(trainer.datamodule.train_dataloader()), trainer.limit_train_batches
-        batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
-        total = (trainer.max_epochs or 0) * math.ceil(batches / trainer.accumulate_grad_batches)
+        return min(batches, limit) if isinstance(limit, int) else int(batches * limit)
+
+    def planned_steps(self) -> int:
+        """Not `estimated_stepping_batches`, which starts the loader before a checkpoint has restored it."""
+        trainer = self.trainer
+        total = (trainer.max_epochs or 0) * math.ceil(self.epoch_batches() / trainer.accumulate_grad_batches)
         return total if total > 0 else trainer.max_steps
 
     def adamw(
@@ -202,7 +212,14 @@ class BaseModule(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         pins = {role: [model.name, model.revision] for role, model in self.needed.items()}
         checkpoint["lit_ctg"] = {"format": FORMAT, "class_path": self.class_path(), "pretrained": pins}
+        checkpoint["lit_ctg"]["run_models"] = self.run_models
         checkpoint["hyper_parameters"] = to_jsonable_python(dict(self.hparams))
+
+    @cached_property
+    def run_models(self) -> dict[str, str]:
+        """The revision of each model that its options name inside a run. By that it is found after a move."""
+        names = filter(is_runs_model, strings_in(to_jsonable_python(dict(self.hparams))))
+        return {name: folder_revision(Path(name)) for name in names if Path(name).is_dir()}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         for role, pin in checkpoint["lit_ctg"]["pretrained"].items():
@@ -210,9 +227,9 @@ class BaseModule(LightningModule):
                 _check_same(self.needed[role], Pin(*pin))
 
     @classmethod
-    def open(cls, path: str | Path, device: str = "auto", dtype: str = "float32") -> Self:
+    def open(cls, path: str | Path, device: str = "auto", dtype: str = "float32", **options: Any) -> Self:
         """A checkpoint that must hold this kind of module."""
-        module = cls.load_from_checkpoint(path)
+        module = cls.load_from_checkpoint(path, **options)
         if not isinstance(module, cls):
             raise UserError(f"{path} holds a {type(module).__name__}. Give the checkpoint of a {cls.__name__}.")
         return module.place(device, dtype)
@@ -257,8 +274,8 @@ def from_all_processes(trainer: Trainer, items: list[Value]) -> list[Value]:
 
 
 def _check_same(model: Pretrained, pin: Pin) -> None:
-    if model.revision != pin.revision:
+    if not model.has_revision(pin.revision):
         raise UserError(
-            f"The checkpoint was trained with {pin.name} at revision {pin.revision}, and {model.name} is another "
-            "model now. Use the one that it was trained with, or train again."
+            f"The checkpoint was trained with {pin.name} at revision {pin.revision}, and works with that model alone. "
+            f"{model.name} is another model. Use the first, or train again with this one."
         )

@@ -147,6 +147,10 @@ class PairWriter(Controller):
             for at, (pair, text) in enumerate(zip(pairs, texts, strict=True))
         ]
 
+    def logged_keys(self) -> set[str]:
+        per_token = super().logged_keys()
+        return per_token | {key.replace("_per_token", "_per_word") for key in per_token}
+
     def summarise(self, measured: dict[str, Tensor]) -> dict[str, Tensor]:
         nats = measured["nats"].sum()
         return {"loss": nats / measured["tokens"].sum()} | perplexities("text", nats, measured)

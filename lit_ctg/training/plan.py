@@ -1,6 +1,7 @@
 """Which stages of a run are skipped, resumed or done again."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,16 +9,20 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
+from pydantic_core import to_jsonable_python
+
 from lit_ctg.data.module import CHANGED_DATA
 from lit_ctg.errors import UserError
 from lit_ctg.files import digest
 from lit_ctg.generation.settings import OPERATIONAL
-from lit_ctg.training.stage import Stage
+from lit_ctg.training import checkpoints
+from lit_ctg.training.stage import Stage, listed
 
 # Changing one of these continues a stage from its checkpoint.
 DECODING = ("model.generation.", "model.evaluation.", "data.eval_prompts")
 LIMITS = ("max_steps", "max_epochs", "min_steps", "min_epochs", "max_time")
 ADJUSTABLE = (*DECODING, *(f"trainer.{name}" for name in LIMITS))
+ROLLOUT_OPTIONS = tuple(f"model.generation.{name}" for name in ("max_new_tokens", "chat", "max_thinking_tokens"))
 # The trainer's options that shape the weights. The rest are hardware and logging.
 SHAPING = (
     "accumulate_grad_batches",
@@ -32,8 +37,10 @@ SHAPING = (
 class Step:
     stage: Stage
     record: dict[str, Any]  # all that the stage's results depend on
-    action: Literal["start", "resume", "skip", "redo"]
+    action: Literal["start", "resume", "skip", "redo", "repair"]  # to repair is to sample missing shards again
     reason: str = ""
+    checkpoint: Path | None = None  # to go on from
+    trains_on: bool = False  # whether going on would overwrite weights that should be kept
 
     @property
     def path(self) -> Path:
@@ -57,7 +64,9 @@ def stage_options(stage: Stage) -> dict[str, Any]:
         unused += [f"data.{name}" for name in stage.data_class.training_options]
         return {key: value for key, value in options.items() if ".".join(key.split(".")[:2]) not in unused}
     trainer = _flat(config["trainer"], "trainer")
-    return options | {key: value for key, value in trainer.items() if key in ADJUSTABLE or key.split(".")[1] in SHAPING}
+    options |= {key: value for key, value in trainer.items() if key in ADJUSTABLE or key.split(".")[1] in SHAPING}
+    stopping = [given for given in listed(config["trainer"]["callbacks"]) if "EarlyStopping" in str(given)]
+    return options | {"early stopping": stopping, "its place in the recipe": stage.is_last}
 
 
 def _record(stage: Stage, drafts: Path) -> dict[str, Any]:
@@ -71,6 +80,8 @@ def _record(stage: Stage, drafts: Path) -> dict[str, Any]:
             model.refuse_float16()
     # Data and models count by content, so they may move.
     record = {"data": stage.data.check(stage.module), "models": stage.module.check(), "options": stage_options(stage)}
+    if stage.is_last:
+        stage.check_callbacks()
     if stage.uses_stages:
         needed = stage.module.needed.items()
         record["models"] = {role: model.revision for role, model in needed if not model.name.startswith(str(drafts))}
@@ -90,10 +101,18 @@ def drafted(stages: list[Stage]) -> Iterator[Path]:
         yield Path(drafts)
 
 
-def plan(stages: list[Stage]) -> list[Step]:
-    """Reads the run and writes nothing there, so every process reaches the same plan."""
+def plan(stages: list[Stage], given: Path | None = None) -> list[Step]:
+    """Reads the run and writes nothing there, so every process reaches the same plan.
+
+    `given` is a checkpoint that the user wants the last stage to go on from.
+    """
     with drafted(stages) as drafts:
-        return _plan(stages, drafts)
+        steps = _plan(stages, drafts)
+    if given:
+        _go_on_from(given, steps[-1])
+    for step in steps if steps[-1].action == "skip" else ():
+        step.action = "skip"  # nothing would read the shards that are missing
+    return steps
 
 
 def _plan(stages: list[Stage], drafts: Path) -> list[Step]:
@@ -103,29 +122,78 @@ def _plan(stages: list[Stage], drafts: Path) -> list[Step]:
         record["options"] |= {"earlier stages": digest([step.record for step in steps]), "init_from": stage.init_from}
         step = Step(stage, record, "start")
         if step.path.exists():
-            _compare(step, json.loads(step.path.read_bytes()), any(earlier.action != "skip" for earlier in steps))
-        elif (stage.checkpoints / "last.ckpt").exists():
-            step.action, step.reason = "redo", "its checkpoints are another stage's"
+            follows_new_work = any(earlier.action not in ("skip", "repair") for earlier in steps)
+            _compare(step, json.loads(step.path.read_bytes()), follows_new_work)
+        elif any(any(folder.glob("[!.]*")) for folder in stage.results):
+            step.action, step.reason = "redo", "the results in its folder have no record"
         steps.append(step)
     return steps
 
 
+def _is_adjustable(key: str, stage: Stage) -> bool:
+    shapes_rollouts = stage.module_class.trains_on_own_text and key.startswith(ROLLOUT_OPTIONS)
+    return stage.kind == "fit" and key.startswith(ADJUSTABLE) and not shapes_rollouts
+
+
 def _compare(step: Step, old: dict[str, Any], follows_new_work: bool) -> None:
-    new = step.record
+    new, stage, last = step.record, step.stage, step.stage.checkpoints / "last.ckpt"
     if old["data"] != new["data"]:
         raise UserError(CHANGED_DATA)
     for role in old["models"].keys() & new["models"].keys():
         if old["models"][role] != new["models"][role]:
             raise UserError(f"This run was started with another {role}. Give that one, or train in a new folder.")
     if new["options"]["init_from"] is None:  # --init_from need not be typed again
-        new["options"]["init_from"] = step.stage.init_from = old["options"]["init_from"]
-    changed = [key for key in new["options"] if new["options"][key] != old["options"].get(key, new["options"][key])]
-    changed += ["earlier stages"] * follows_new_work
-    is_fit = step.stage.kind == "fit"
-    if lasting := [key for key in changed if not (is_fit and key.startswith(ADJUSTABLE))]:
+        new["options"]["init_from"] = stage.init_from = old["options"]["init_from"]
+    changed = _changed(old["options"], new["options"]) + ["earlier stages"] * follows_new_work
+    moves_limit = any(key.startswith("trainer.") for key in changed)
+    if lasting := [key for key in changed if not _is_adjustable(key, stage)]:
         step.action, step.reason = "redo", f"{lasting[0]} changed"
+    elif stage.kind == "sample":
+        is_whole = all(shard.exists() for shard in stage.shards)
+        step.action = "resume" if not old["done"] else "skip" if is_whole else "repair"
+    elif not last.exists():
+        has_results = any(any(folder.glob("*.ckpt")) for folder in stage.results) or stage.model_folder.exists()
+        step.action, step.reason = "redo" if has_results else "resume", "its last.ckpt is missing"
+    elif moves_limit and _is_beyond_limit(checkpoints.read(last, mmap=True), stage):
+        step.action, step.reason = "redo", "it has gone beyond the new limit"
     else:
-        is_whole = old["done"] and (not is_fit or (step.stage.checkpoints / "last.ckpt").exists())
-        step.action = "skip" if is_whole and not changed else "resume"
+        is_whole = old["done"] and (stage.model_folder.exists() or not stage.module_class.exports)
+        step.action, step.checkpoint = "skip" if is_whole and not changed else "resume", last
+        step.trains_on = old["done"] and moves_limit
     if not changed:  # an option that a newer release has added must not outdate the later stages
         step.record = {key: old[key] for key in new}
+
+
+def _changed(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    return [key for key, value in new.items() if value != old.get(key, value)]
+
+
+def _is_beyond_limit(checkpoint: dict[str, Any], stage: Stage) -> bool:
+    limits = stage.config["trainer"]
+    return 0 < limits["max_steps"] < checkpoint["global_step"] or 0 < (limits["max_epochs"] or 0) < checkpoint["epoch"]
+
+
+def _go_on_from(given: Path, step: Step) -> None:
+    """A checkpoint is resumed only under the options that it was trained with."""
+    stage, checkpoint = step.stage, checkpoints.read(given, mmap=True)
+    if "loops" not in checkpoint:
+        raise UserError(f"{given.parent} is an export, which has no training state. Give it as --init_from.")
+    is_stages_own = given.resolve().parent == stage.checkpoints.resolve()
+    if is_stages_own and step.action == "redo" and (stage.checkpoints / "last.ckpt").exists():
+        return  # it is outdated, with the rest of its stage
+    old, new = (
+        _flat(json.loads(re.sub(r'"[^"]*/stages/', '"', json.dumps(to_jsonable_python(options)))), "model")
+        for options in (checkpoint["hyper_parameters"], dict(stage.module.hparams))
+    )
+    for key in _changed(old, new):
+        if key != "model.backbone" and not _is_adjustable(key, stage):
+            raise UserError(
+                f"{given} was trained with {key} {old[key]}, not {new[key]}. Give that value to go on, "
+                "or give the checkpoint as --init_from to train anew from its weights."
+            )
+    checkpoints.load_weights(stage.module, checkpoint)  # refuses weights that do not fit, before any work
+    if is_stages_own:
+        step.action, step.trains_on = "resume", True
+    elif step.action != "start":
+        step.action, step.reason = "redo", f"it goes on from {given}"
+    step.checkpoint = given

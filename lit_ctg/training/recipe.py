@@ -82,7 +82,15 @@ def read_yaml(name: str) -> Any:
 
 
 def _read(name: str) -> Config:
-    return _checked(read_yaml(name), (*SECTIONS, "stages", "init_from"), name)
+    config, path = _checked(read_yaml(name), (*SECTIONS, "stages", "init_from"), name), find_config(name)
+    if path.name == "config.yaml" and any(path.parent.glob("stages/*/stage.json")) | any(
+        path.parent.glob("*/last.ckpt")
+    ):
+        # A run's own config stands for the folder that it lies in, wherever that was when it was written.
+        for stage in config.get("stages") or []:
+            (stage.get("trainer") or {}).pop("default_root_dir", None)
+        config = merge(config, {"trainer": {"default_root_dir": str(path.parent)}})
+    return config
 
 
 def _checked(config: Any, keys: tuple[str, ...], what: str) -> Config:

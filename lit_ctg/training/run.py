@@ -4,7 +4,8 @@ import gc
 import logging
 from collections import ChainMap
 from collections.abc import Sequence
-from itertools import chain, count
+from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from lit_ctg.training import checkpoints
 from lit_ctg.training.controller import Controller
 from lit_ctg.training.exports import locate
 from lit_ctg.training.module import from_all_processes, pinned
+from lit_ctg.training.ownership import in_use, is_occupied, keep_results, owning
 from lit_ctg.training.plan import Step, plan
 from lit_ctg.training.recipe import Recipe
 from lit_ctg.training.saving import Checkpointer
@@ -29,13 +31,16 @@ from lit_ctg.training.tracking import Throughput, check_login, wandb_loggers
 
 log = logging.getLogger(__name__)
 say = rank_zero_only(log.info)
+NOTES = {"skip": "done already", "resume": "resuming", "redo": "again, as {}", "repair": "its missing shards"}
 
 
-def dump(stages: list[Stage]) -> str:
+def dump(stages: list[Stage], with_root: bool = True) -> str:
     """The recipe with every value filled in, ready for `--config`."""
     entries = [
         {"name": stage.name, "run": stage.kind, "init_from": stage.init_from, **stage.config} for stage in stages
     ]
+    for entry in [] if with_root else entries:
+        entry["trainer"] = entry["trainer"] | {"default_root_dir": None}
     return yaml.safe_dump({"stages": entries}, sort_keys=False, allow_unicode=True)
 
 
@@ -48,13 +53,39 @@ def fit(
 ) -> Path:
     """Returns where the last checkpoint is written. `callbacks` join the last stage."""
     stages = parse_stages(recipe)
+    root, last = stages[0].root, stages[-1].checkpoints / "last.ckpt"
+    with ExitStack() as held:
+        if was_occupied := is_occupied(root):
+            held.enter_context(owning(root))
+        steps = _checked_plan(stages, ckpt_path, init_from)
+        if not was_occupied:  # only now, so that a mistake leaves no folder behind
+            held.enter_context(owning(root))
+            if is_occupied(root):
+                raise UserError(in_use(root))
+        check_login(stages)
+        config = dump(stages, with_root=False)
+        for number, step in enumerate(steps, start=1):
+            note = NOTES.get(step.action, "").format(step.reason)
+            say(f"Stage {number} of {len(steps)}: {step.stage.name}" + (f" ({note})" if note else ""))
+            if step.action != "skip":
+                _run(step, config, callbacks if step is steps[-1] else ())
+            vars(step.stage).pop("built", None)  # frees its models
+            gc.collect()
+    if stages[-1].kind == "fit" and last.exists():
+        say(f"Done. The checkpoint is {last}")
+    return last
+
+
+def _checked_plan(stages: list[Stage], ckpt_path: str | None, init_from: str | None) -> list[Step]:
     root = stages[0].root
     given = None if ckpt_path in (None, "last") else _checkpoint_path(root, str(ckpt_path))
     is_own = ckpt_path == "last" or (given is not None and given.resolve().is_relative_to(root.resolve()))
-    if not is_own and any((root / name).exists() for name in ("config.yaml", "checkpoints", "stages")):
+    if is_occupied(root) and not is_own:
         raise UserError(
             f"{root} holds a run. Go on with --ckpt_path last, or choose another --trainer.default_root_dir."
         )
+    if is_occupied(root) and any(stage.config["trainer"]["fast_dev_run"] for stage in stages):
+        raise UserError(f"{root} holds a run. Give fast_dev_run a --trainer.default_root_dir of its own.")
     if init_from:
         trained = checkpoints.class_of(checkpoints.read(init_from))
         fitting = [s for s in stages if not s.init_from and issubclass(s.module_class, trained)]
@@ -64,27 +95,9 @@ def fit(
             stage.init_from = init_from
     own = [last for stage in stages if is_own and (last := stage.checkpoints / "last.ckpt").exists()]
     found = [checkpoints.pins_of(checkpoints.read(path, mmap=True)) for path in filter(None, (given, init_from, *own))]
+    is_last = given is not None and given.resolve() == (stages[-1].checkpoints / "last.ckpt").resolve()
     with pinned(dict(ChainMap(*found))):
-        steps = plan(stages)
-    if given:
-        if "loops" not in (checkpoint := checkpoints.read(given)):
-            raise UserError(f"{ckpt_path} is an export, which has no training state. Give it as --init_from.")
-        checkpoints.load_weights(stages[-1].module, checkpoint)
-        del checkpoint
-        steps[-1].action = "resume"
-    check_login(stages)
-    config = dump(stages)
-    for number, step in enumerate(steps, start=1):
-        note = {"skip": "done already", "resume": "resuming", "redo": f"again, as {step.reason}"}.get(step.action)
-        say(f"Stage {number} of {len(steps)}: {step.stage.name}" + (f" ({note})" if note else ""))
-        if step.action != "skip":
-            _run(step, config, *((given, callbacks) if step is steps[-1] else (None, ())))
-        vars(step.stage).pop("built", None)  # frees its models
-        gc.collect()
-    last = stages[-1].checkpoints / "last.ckpt"
-    if stages[-1].kind == "fit" and last.exists():
-        say(f"Done. The checkpoint is {last}")
-    return last
+        return plan(stages, None if is_last else given)
 
 
 class _Opening(Callback):
@@ -96,28 +109,16 @@ class _Opening(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         trainer.strategy.barrier()
         if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            if self.step.action == "redo":
-                _set_aside(self.step.stage)
+            keep_results(self.step)
             write_text(self.step.stage.root / "config.yaml", self.config)
-            write_json(self.step.path, self.step.record | {"done": False})
+            write_json(self.step.path, self.step.record | {"done": self.step.action == "repair"})
         trainer.strategy.barrier()
 
 
-def _set_aside(stage: Stage) -> None:
-    """Outdated results are moved, never deleted."""
-    aside = next(path for n in count(1) if not (path := stage.root / "replaced" / f"{stage.name}-{n}").exists())
-    aside.mkdir(parents=True)
-    # The record goes last: until it has gone, a restart still sees that the stage is outdated.
-    for folder in (stage.checkpoints, stage.folder):
-        if folder.exists():
-            folder.rename(aside / folder.name)
-    log.info("Its earlier results are now in %s", aside)
-
-
-def _run(step: Step, config: str, given: Path | None, more: Sequence[Callback]) -> None:
-    stage = step.stage
-    last = stage.checkpoints / "last.ckpt"
-    resume = given or (last if step.action == "resume" and last.exists() else None)
+def _run(step: Step, config: str, more: Sequence[Callback]) -> None:
+    stage, resume = step.stage, step.checkpoint
+    if stage.kind == "sample":
+        step.record = step.record | {"shards": len(stage.shards)}
     sources = [stage.resolve(stage.init_from), *(part.checkpoints / "last.ckpt" for part in stage.parts)]
     for source in filter(None, [] if resume else sources):
         checkpoints.start_from(stage.module, checkpoints.read(source))
@@ -125,14 +126,13 @@ def _run(step: Step, config: str, given: Path | None, more: Sequence[Callback]) 
     callbacks: tuple[Callback, ...] = _Opening(step, config), interruption, *more
     if stage.kind == "sample":
         trainer = stage.trainer(*callbacks, limit_predict_batches=None, inference_mode=False)
-        stage.data.check(stage.module)
         trainer.predict(stage.module, stage.data.sample_dataloader(stage.folder), return_predictions=False)
     else:
-        stage.module.model_folder = stage.checkpoints.parent / "model"
+        stage.module.model_folder = stage.model_folder
         callbacks += gradients, Throughput(), _Closing(stage.checkpoints, resume)
         if stage.config["trainer"]["enable_checkpointing"] is not False:
             callbacks += (Checkpointer(stage.checkpoints, stage.built.checkpoint, interruption, gradients),)
-        with wandb_loggers(stage, step.action == "resume", is_last=stage.checkpoints.parent == stage.root) as loggers:
+        with wandb_loggers(stage, step.action == "resume", stage.is_last) as loggers:
             trainer = stage.trainer(*callbacks, loggers=loggers)
             trainer.fit(stage.module, datamodule=stage.data, ckpt_path=resume, weights_only=True)
     trainer.strategy.barrier()

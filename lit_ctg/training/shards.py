@@ -1,16 +1,19 @@
 """Long sampling, done in pieces that are shared among processes and survive an interruption."""
 
+import json
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors.torch import save_file
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor
 
 from lit_ctg.data.loaders import EvaluationBatches
-from lit_ctg.files import atomic, digest
+from lit_ctg.errors import UserError
+from lit_ctg.files import digest, write_tensors
 from lit_ctg.generation.rows import Prompt
 
 
@@ -28,9 +31,7 @@ class Shard:
 
     def fill(self, sample: Callable[["Shard"], dict[str, Tensor]]) -> None:
         if not self.path.exists():
-            tensors = {name: tensor.cpu().contiguous() for name, tensor in sample(self).items()}
-            with atomic(self.path) as draft:
-                save_file(tensors, draft)
+            write_tensors(self.path, {name: tensor.cpu().contiguous() for name, tensor in sample(self).items()})
 
 
 def shard_path(folder: Path, index: int) -> Path:
@@ -49,4 +50,16 @@ def shard_loader(
 
 
 def shards_in(folder: Path) -> list[Path]:
-    return sorted(folder.glob("shard-*.safetensors"))
+    """All of a sampling stage's shards. Training on some of them would give other weights than its record says."""
+    found, record = sorted(folder.glob("shard-*.safetensors")), folder / "stage.json"
+    count = json.loads(record.read_bytes()).get("shards", len(found)) if record.exists() else len(found)
+    if missing := [path for index in range(count) if not (path := shard_path(folder, index)).exists()]:
+        raise UserError(f"{missing[0]} is missing. Resume the run that sampled it, with --ckpt_path last.")
+    return found
+
+
+def read_shard(path: Path) -> dict[str, Tensor]:
+    try:
+        return load_file(path)
+    except SafetensorError:
+        raise UserError(f"{path} is damaged. Delete it, and go on with --ckpt_path last.") from None

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import sys
 import warnings
 from collections.abc import Sequence
 from functools import cache, cached_property
@@ -14,7 +15,7 @@ import torch
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser, Namespace
 from lightning.pytorch import Callback, Trainer, seed_everything
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import Precision
@@ -23,14 +24,14 @@ from pydantic import ValidationError
 
 from lit_ctg.data.module import CorpusData
 from lit_ctg.errors import UserError, first_line, unknown
-from lit_ctg.models.hardware import has_fast_bfloat16
+from lit_ctg.models.hardware import default_device, has_fast_bfloat16
 from lit_ctg.models.pretrained import hide_loading_bars
 from lit_ctg.options import explain
 from lit_ctg.training.checkpoints import SafeCheckpointIO
 from lit_ctg.training.module import BaseModule
 from lit_ctg.training.recipe import SECTIONS, Config, Recipe
 from lit_ctg.training.saving import Saving
-from lit_ctg.training.tracking import Tracking, agent_run
+from lit_ctg.training.tracking import ProgressLines, Tracking, agent_run
 
 TRAINER_DEFAULTS = {"num_sanity_val_steps": 0, "enable_model_summary": False, "log_every_n_steps": 10}
 NOISE = (
@@ -113,6 +114,25 @@ class Stage:
         self.parts: list[Stage] = []  # the earlier stages that train parts of its module
 
     @property
+    def is_last(self) -> bool:
+        return self.checkpoints.parent == self.root
+
+    @property
+    def model_folder(self) -> Path:
+        return self.checkpoints.with_name("model")
+
+    @property
+    def results(self) -> list[Path]:
+        """The folders that it writes. The one with its record comes last."""
+        return [self.model_folder, self.checkpoints, self.folder]
+
+    @property
+    def shards(self) -> list[Path]:
+        """The files that a sampling stage writes."""
+        self.data.check(self.module)
+        return [shard.path for shard in self.data.sample_dataloader(self.folder).items]
+
+    @property
     def uses_stages(self) -> list[str]:
         """The stages whose exported model this stage's module reads."""
         return re.findall(r"\$\{stages\}/([\w-]+)/model\b", json.dumps(self.config["model"]))
@@ -164,33 +184,58 @@ class Stage:
     @property
     def processes(self) -> int:
         """On this node."""
-        options = {name: self.config["trainer"][name] for name in ("accelerator", "devices")}
-        return Trainer(**options, barebones=True).num_devices
+        return Trainer(
+            accelerator=self.accelerator, devices=self.config["trainer"]["devices"], barebones=True
+        ).num_devices
+
+    @property
+    def accelerator(self) -> Any:
+        """`auto` is the device that `generate` would take. Lightning's own would also take Apple's GPU."""
+        given = self.config["trainer"]["accelerator"]
+        return default_device() if given == "auto" else given
 
     def trainer(self, *callbacks: Callback, loggers: Sequence[Any] | None = None, **forced: Any) -> Trainer:
         """With `loggers`, it also has a CSV log and those of the config."""
         seed_everything(self.config["seed_everything"], workers=True, verbose=False)
         options: Config = dict(vars(self.built.trainer), default_root_dir=self.root, **forced)
-        options["plugins"] = [SafeCheckpointIO(), *_listed(options["plugins"])]
+        if options["accelerator"] == "auto":
+            options["accelerator"] = self.accelerator
+        options["plugins"] = [SafeCheckpointIO(), *listed(options["plugins"])]
         if not any(isinstance(plugin, Precision) for plugin in options["plugins"]):
             options["precision"] = options["precision"] or default_precision(str(options["accelerator"]))
-        options["callbacks"] = [*callbacks, *_listed(options["callbacks"])]
+        options["callbacks"] = [*callbacks, *filter(self._can_serve, listed(options["callbacks"]))]
+        if options["enable_progress_bar"] is not False and not sys.stdout.isatty():
+            options["callbacks"].append(ProgressLines())
+            options["enable_progress_bar"] = any(isinstance(given, ProgressBar) for given in options["callbacks"])
         options["enable_checkpointing"] = any(isinstance(callback, Checkpoint) for callback in options["callbacks"])
-        own = [] if isinstance(options["logger"], bool) else _listed(options["logger"])
+        own = [] if isinstance(options["logger"], bool) else listed(options["logger"])
         options["logger"] = loggers is not None and [CSVLogger(self.root / "logs", name=self.name), *loggers, *own]
         try:
             return Trainer(**options)
         except (MisconfigurationException, ValueError) as error:
             raise UserError(f"Bad trainer option: {first_line(error)}") from None
 
+    def _can_serve(self, callback: Callback) -> bool:
+        """A callback that watches a score, such as EarlyStopping, skips a stage that does not log that score."""
+        monitor = getattr(callback, "monitor", None)
+        is_unvalidated = str(monitor).startswith("val/") and self.config["trainer"]["limit_val_batches"] == 0
+        return not monitor or (self.kind == "fit" and not is_unvalidated and monitor in self.module.logged_keys())
 
-def _listed(value: Any) -> list[Any]:
+    def check_callbacks(self) -> None:
+        """Of the last stage, which every callback must serve."""
+        for callback in listed(self.built.trainer.callbacks) if self.kind == "fit" else ():
+            if (monitor := getattr(callback, "monitor", None)) and monitor not in self.module.logged_keys():
+                raise unknown("score to monitor", monitor, self.module.logged_keys())
+
+
+def listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def default_precision(accelerator: str) -> str:
-    on_gpu = accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available()
-    return "bf16-mixed" if has_fast_bfloat16(torch.device("cuda" if on_gpu else "cpu")) else "32-true"
+    on_gpu = accelerator in ("gpu", "cuda") and torch.cuda.is_available()
+    is_fast = (on_gpu or accelerator == "cpu") and has_fast_bfloat16(torch.device("cuda" if on_gpu else "cpu"))
+    return "bf16-mixed" if is_fast else "32-true"
 
 
 def quieten() -> None:

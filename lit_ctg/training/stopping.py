@@ -1,6 +1,7 @@
 """The two reasons to stop a run early: a signal, and gradients that stay non-finite."""
 
 import logging
+import os
 import signal
 import threading
 from typing import Any
@@ -24,19 +25,25 @@ class Interruption(Callback):
 
     def __init__(self) -> None:
         self.received = self.agreed_on = 0
+        self.can_stop_at_once = False
 
     def on_train_start(self, *_: Any) -> None:
         if threading.current_thread() is threading.main_thread():
             for number in SIGNALS:  # Lightning puts the earlier handlers back at the end
                 signal.signal(number, self._note)
 
-    def on_predict_start(self, *_: Any) -> None:
+    def on_predict_start(self, trainer: Trainer, *_: Any) -> None:
         self.on_train_start()
+        self.can_stop_at_once = trainer.world_size == 1  # a shard is written whole or not at all
 
     def _note(self, number: int, _: Any) -> None:
         if self.received == number == signal.SIGINT:
             raise KeyboardInterrupt
         self.received = number
+        if self.can_stop_at_once:
+            self.agreed_on = number
+            self.stop()
+        os.write(2, b"\nStopping once this step is saved.\n")  # a handler may not use a buffered stream
 
     def agreed(self, trainer: Trainer) -> bool:
         """Whether any process has had a signal, which then gives each the same exit code. All must call this."""

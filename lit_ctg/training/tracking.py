@@ -1,5 +1,6 @@
 """What a run logs, to a CSV file and to Weights & Biases."""
 
+import logging
 import os
 import time
 import uuid
@@ -18,7 +19,9 @@ from lit_ctg.generation.outputs import write_results
 from lit_ctg.generation.rows import Result
 from lit_ctg.options import Options
 
+log = logging.getLogger(__name__)
 SAMPLES = 16
+PROGRESS_SECONDS = 20
 Bars = Mapping[str, float]
 
 
@@ -113,6 +116,25 @@ class Throughput(Callback):
             examples = self.batches * trainer.datamodule.batch_size * trainer.world_size
             module.log("train/examples_per_second", examples / self.seconds, batch_size=1)
             self.on_train_start()
+
+
+class ProgressLines(Callback):
+    """In place of the bar, where the output goes to a file."""
+
+    due = 0.0
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        if self._is_due(trainer):
+            log.info("  step %s of %s", trainer.global_step, module.planned_steps())
+
+    def on_predict_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, at: int, *_: Any) -> None:
+        if self._is_due(trainer):
+            log.info("  batch %s of %s", at + 1, trainer.num_predict_batches[0])
+
+    def _is_due(self, trainer: Trainer) -> bool:
+        if is_due := trainer.is_global_zero and time.monotonic() >= self.due:
+            self.due = time.monotonic() + PROGRESS_SECONDS
+        return is_due
 
 
 def log_samples(trainer: Trainer, results: Sequence[Result], plots: Mapping[str, Bars]) -> None:

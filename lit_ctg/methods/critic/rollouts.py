@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -17,6 +16,7 @@ from lit_ctg.generation.rows import Prompt, Row
 from lit_ctg.generation.settings import Settings
 from lit_ctg.generation.steppers import CausalStepper
 from lit_ctg.methods.critic.view import View
+from lit_ctg.training.shards import read_shard
 
 INVENTED_TOKENS = 40
 INVENTED_WORDS = range(3, 13)
@@ -33,7 +33,7 @@ class Rollouts(NamedTuple):
 
     @classmethod
     def read(cls, path: Path) -> "Rollouts":
-        tensors = load_file(path)
+        tensors = read_shard(path)
         return cls(**{"affinities": torch.zeros(tensors["tokens"].shape)} | tensors)
 
     @property

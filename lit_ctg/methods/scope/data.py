@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
 from lit_ctg.data.corpus import Column
@@ -18,7 +17,7 @@ from lit_ctg.data.loaders import EvaluationBatches, Rows, TrainingBatches
 from lit_ctg.data.module import CorpusData
 from lit_ctg.errors import UserError
 from lit_ctg.scoring.masked import MaskedModel
-from lit_ctg.training.shards import shard_loader, shards_in
+from lit_ctg.training.shards import read_shard, shard_loader, shards_in
 
 HELD_OUT = 128  # pairs or chunks for the validation loss, or a twentieth of the pairs if that is fewer
 
@@ -201,7 +200,7 @@ class ScopeData(TargetTexts):
     @cached_property
     def pairs(self) -> list[tuple[Tensor, int]]:
         """Each pair's ids, and where its block starts."""
-        shards = [load_file(path) for folder in self.stored for path in shards_in(Path(folder))]
+        shards = [read_shard(path) for folder in self.stored for path in shards_in(Path(folder))]
         pairs = [
             (ids, start)
             for shard in shards

@@ -20,6 +20,7 @@ def main(command: str, argv: list[str]) -> None:
     parser.add_argument("--input", required=True, metavar="FILE", help="Texts, with their prompts if they have any.")
     parser.add_argument("--output", type=Path, metavar="OUT.jsonl", help="Each text's `mean` and `log_variance`.")
     parser.add_argument("--plot", type=Path, metavar="OUT.png", help=f"t-SNE of the first {PLOTTED:,} texts.")
+    parser.add_backbone()
     parser.add_placement()
     parser.add_plugin()
     parser.add_options("How to read --input", Reading)
@@ -44,7 +45,7 @@ def main(command: str, argv: list[str]) -> None:
     if args.plot:
         check_picture(args.plot)
         require("sklearn", "evaluate")
-    module = GSPTCVAE.open(args.ckpt_path, args.device, args.dtype)
+    module = GSPTCVAE.open(args.ckpt_path, args.device, args.dtype, **typed(args, ["backbone"]))
     found = module.posterior(
         [row[role] for row in rows], [row.get("prompt") or row.get("source") or row.get("title") or "" for row in rows]
     )

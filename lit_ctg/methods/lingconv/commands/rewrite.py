@@ -25,6 +25,7 @@ def main(command: str, argv: list[str]) -> None:
     )
     parser.add_argument("--control", metavar="TEXT", help="A sentence whose complexity to match.")
     parser.add_argument("--encoding", help="The input's, where it is not UTF-8, UTF-16 or Windows-1252.")
+    parser.add_backbone()
     parser.add_placement()
     parser.add_plugin()
     parser.add_options("The aim", ParaphraseSettings, SEVERAL_TEXTS, hide_defaults=ParaphraseSettings.model_fields)
@@ -46,7 +47,7 @@ def main(command: str, argv: list[str]) -> None:
 
     from lit_ctg.methods.lingconv.module import LingConv
 
-    (result,) = LingConv.open(args.ckpt_path, args.device, args.dtype).generate(
+    (result,) = LingConv.open(args.ckpt_path, args.device, args.dtype, **typed(args, ["backbone"])).generate(
         text, args.control, **options | {"num_samples": 1}
     )
     if result.error:

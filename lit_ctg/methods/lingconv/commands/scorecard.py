@@ -21,6 +21,7 @@ def main(command: str, argv: list[str]) -> None:
     parser.add_argument("--output", required=True, type=Path, metavar="FOLDER", help="For the report.")
     parser.add_argument("--embedding_model", default=MEANING_MODEL, help="The sentence encoder that judges meaning.")
     parser.add_options("BERTScore", Evaluation, hide=Evaluation.model_fields.keys() - set(BERTSCORE))
+    parser.add_backbone()
     parser.add_placement()
     args = parser.parse(argv)
     options = Evaluation.checked(**typed(args, BERTSCORE))
@@ -38,7 +39,7 @@ def main(command: str, argv: list[str]) -> None:
 
     check_report_folder(args.output)
     systems = read_systems(args.input, Reading.checked(**typed(args, Reading.model_fields)))
-    module = LingConv.open(args.ckpt_path, args.device, args.dtype)
+    module = LingConv.open(args.ckpt_path, args.device, args.dtype, **typed(args, ["backbone"]))
     for result in (result for system in systems for result in system.results):
         result.prompt = tidy(result.context, module.spellings)
     rows = systems[0].results
