@@ -14,3 +14,4 @@ model:
       - Things are better than ever, and the future looks bright.
       - Thank you all for making it so amazing.
     generation: {strength_unit: 8}
+    evaluation: {label: positive}  # what it steers to, for `evaluate` and `tune`

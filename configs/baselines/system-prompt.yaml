@@ -7,3 +7,4 @@ model:
     backbone: HuggingFaceTB/SmolLM2-135M-Instruct
     cues: ["Always reply in a very positive, cheerful and enthusiastic tone."]
     generation: {chat: true, max_new_tokens: 32}
+    evaluation: {label: positive}  # what it steers to, for `evaluate` and `tune`

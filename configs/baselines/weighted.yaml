@@ -16,3 +16,4 @@ model:
       talented, terrific, thank, thankful, thrilled, thrive, valuable, vibrant, warm, welcome, wonderful,
     ]
     generation: {strength_unit: 4}
+    evaluation: {label: positive}  # what it steers to, for `evaluate` and `tune`

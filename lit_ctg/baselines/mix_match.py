@@ -72,7 +72,7 @@ class MixMatch(Controller):
         room = masked.window - 2 - len(new)
         if not new or room < 0:
             return
-        context = masked.split(row.result().context).ids[::-1][:room][::-1]
+        context = masked.split(row.result().before).ids[::-1][:room][::-1]
         ids, start = masked.wrap(context + new), 1 + len(context)
         editable = [start + at for at, token in enumerate(new) if texts[at] == masked.spellings[token]]
         energy = self.energy(ids, start, row.power)

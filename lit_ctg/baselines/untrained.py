@@ -10,7 +10,7 @@ from torch import Tensor
 from lit_ctg.errors import UserError
 from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.generation.guided import Guided
-from lit_ctg.generation.rows import Prompt, Row, with_system
+from lit_ctg.generation.rows import Prompt, Row
 from lit_ctg.generation.settings import Settings
 from lit_ctg.scoring.rewards import Reward
 from lit_ctg.training.controller import Controller
@@ -41,7 +41,7 @@ class Prompting(Controller):
         if cue and isinstance(content, str) and not settings.chat:
             content = f"{cue} {content}" if content else cue
         elif cue:
-            content = with_system(content, cue)
+            content = self.backbone.cued(content, cue, settings)
         return super().encode(replace(prompt, content=content), settings, strength)
 
 

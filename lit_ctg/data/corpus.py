@@ -78,11 +78,13 @@ class Corpus:
 
     def _usable_rows(self, splitter: Splitter) -> Iterator[bytes]:
         for record in self.reader:
-            if absent := [role for role in self.needs if role not in record.values]:
-                self.reader.report.broken(record.place, f"the row has no {self.reader.roles.assigned[absent[0]]}.")
-            elif empty := [role for role in self.needs if _is_blank(record.values[role], role)]:
+            if not self.reader.has(record, self.needs):
+                continue
+            if empty := [role for role in self.needs if _is_blank(record.values[role], role)]:
                 self.reader.report.skip(f"rows with an empty {empty[0]}", record.place)
-            else:
+            elif "prompt" in self.needs and len(self.needs) > 1 and isinstance(record.values["prompt"], list):
+                self.reader.report.broken(record.place, "this method trains on plain prompts, not on conversations.")
+            elif self.needs not in (["prompt"], ["messages"]) or self.reader.has_prompt(record, *self.needs):
                 splitter.note(record)
                 yield to_json(record.values)
 

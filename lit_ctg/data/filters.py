@@ -2,6 +2,7 @@
 
 import operator
 import re
+import unicodedata
 from collections.abc import Callable
 from typing import Any
 
@@ -21,8 +22,8 @@ CONDITION = re.compile(r"(.+?)(>=|<=|!=|==|[=<>≥≤≠])(.*)", re.DOTALL)
 
 
 def as_label(value: Any) -> str:
-    """Labels that differ only in case or outer spaces are one label, and so are 4 and 4.0."""
-    label = as_text(value).strip().casefold()
+    """Labels that differ only in case, outer spaces or how an accent is encoded are one, and so are 4 and 4.0."""
+    label = unicodedata.normalize("NFC", as_text(value).strip().casefold())
     return whole[1] if (whole := re.fullmatch(r"(-?\d+)[.,]0", label)) else label
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lit_ctg.data.formats import BY_SUFFIX, JSON_SUFFIXES, read_file, read_text
 from lit_ctg.data.records import MAX_ROW_CHARACTERS, TOO_LONG, Record, Report
-from lit_ctg.data.text_files import lines, open_text, stem, suffix
+from lit_ctg.data.text_files import is_decoded, marked_lines, open_marked, stem, suffix
 from lit_ctg.errors import UserError
 
 SPLIT_NAMES = {
@@ -143,14 +143,14 @@ def _layout(files: list[Path], names: list[str], sides: list[str | None], folder
 def _documents(files: list[Path], report: Report) -> Iterator[Record]:
     report.found("a file for each text")
     for path in files:
-        with open_text(path, report.reading.encoding) as file:
+        with open_marked(path, report) as file:
             text = file.read(MAX_ROW_CHARACTERS + 1)
         if len(text) > MAX_ROW_CHARACTERS:
             raise UserError(f"{path}: {TOO_LONG}")
-        if text.strip():
-            yield Record({"text": text.rstrip("\n")}, str(path))
-        else:
+        if not text.strip():
             report.skip("empty files", str(path))
+        elif is_decoded(text, str(path), report):
+            yield Record({"text": text.rstrip("\n")}, str(path))
 
 
 def _labelled(records: Iterator[Record], label: str) -> Iterator[Record]:
@@ -177,7 +177,7 @@ def _class_files(files: list[Path], names: list[str], report: Report) -> Iterato
 
 
 def _items(path: Path, as_stories: bool, report: Report) -> Iterator[str]:
-    stripped = (line.removesuffix("\n") for line in lines(path, report.reading.encoding))
+    stripped = (line.removesuffix("\n") for line in marked_lines(path, report))
     if suffix(path) in WRITING_PROMPTS:
         yield from (re.sub(" ?<newline> ?", "\n", line) for line in stripped)
     elif not as_stories:
@@ -200,7 +200,7 @@ def _items(path: Path, as_stories: bool, report: Report) -> Iterator[str]:
 def _aligned(files: dict[str, Path], is_wikiplots: bool, report: Report) -> Iterator[Record]:
     report.found("WikiPlots" if is_wikiplots else "line-aligned files")
     if is_wikiplots:  # the same names may hold one plot a line
-        is_wikiplots = any(line.strip() == "<EOS>" for line in lines(files["text"], report.reading.encoding))
+        is_wikiplots = any(line.strip() == "<EOS>" for line in marked_lines(files["text"], report))
 
     def read(column: str) -> Iterator[str]:
         return _items(files[column], is_wikiplots and column == "text", report)
@@ -213,7 +213,9 @@ def _aligned(files: dict[str, Path], is_wikiplots: bool, report: Report) -> Iter
     first = next(iter(files.values()))
     for number, items in enumerate(zip_longest(*map(read, files), fillvalue=""), start=1):
         place = f"{first}, line {number}"
-        if any(item.strip() for item in items):
-            yield Record(dict(zip(files, items, strict=True)), place)
-        else:
+        if not any(item.strip() for item in items):
             report.skip("empty rows", place)
+        elif all(
+            is_decoded(item, f"{file}, row {number}", report) for file, item in zip(files.values(), items, strict=True)
+        ):
+            yield Record(dict(zip(files, items, strict=True)), place)

@@ -64,8 +64,7 @@ class CorpusData(LightningDataModule):
     def prompt_role(self) -> str:
         roles = self.reader.roles
         # Beside a text, a title is not needed as a prompt: the text's own opening serves.
-        has_title = roles.assigned.get("text") in roles.ambiguous.get("prompt", [])
-        return "text" if has_title else roles.need(*PROMPT_ROLES)
+        return "text" if roles.has_title else roles.need(*PROMPT_ROLES)
 
     @property
     def seed(self) -> int:

@@ -20,14 +20,10 @@ def read_prompts(
     """A row keeps the id that it has in the whole file, so its text does not depend on the split."""
     reader = Reader(path, reading)
     role = reader.roles.need(*PROMPT_ROLES)
-    # A row with no prompt must not fall back on the text that follows the prompt.
-    holders = {role, "messages"} if role == "prompt" else {role}
     splitter = Splitter(reader)
     records: list[Record] = []
     for record in reader:
-        if all(record.values.get(name) is None for name in holders):
-            reader.report.broken(record.place, f"the row has no {reader.roles.assigned[role]}.")
-        else:
+        if reader.has_prompt(record, role):
             splitter.note(record)
             records.append(record)
     for omission in reader.report.omissions():

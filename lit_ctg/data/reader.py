@@ -1,22 +1,22 @@
 """The one reader: a file, a folder or a Hugging Face data set, as rows whose columns are named by role."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
-
-from pydantic_core import from_json
 
 from lit_ctg.data.filters import as_label, condition
 from lit_ctg.data.folders import SPLIT_NAMES, files_under, read_folder
 from lit_ctg.data.formats import read_file
 from lit_ctg.data.records import Record, Report, as_text, flatten
 from lit_ctg.data.roles import ROLES, Roles, find_roles
+from lit_ctg.data.shapes import answer, is_task, reshaped, turns, with_input
 from lit_ctg.data.source import Reading
 from lit_ctg.errors import UserError, first_line, require
 from lit_ctg.files import digest, digest_files, is_hub_name, shipped
+from lit_ctg.generation.rows import is_prompt, set_answer_aside
 
 SAMPLE_ROWS = 1000  # roles are found from the opening rows, up to this many or this size
 SAMPLE_CHARACTERS = 20_000_000
@@ -81,21 +81,45 @@ class Reader:
     def _by_role(self, record: Record) -> dict[str, Any] | None:
         values = {self._names.get(name, name): value for name, value in record.values.items()}
         for role, column in self.roles.assigned.items():
-            value = record.values.get(column)
-            if role == "messages":
-                values[role] = _conversation(value)
+            value = answer(record.values.get(column))
+            if role in ("prompt", "messages") and (said := turns(record.values.get(column))):
+                values[role] = set_answer_aside(said, values)
+            elif role == "messages":  # refused by `has_prompt`, where a prompt is needed
+                values[role] = [value] if value else None
             elif isinstance(value, list | dict):
-                if role == "prompt" and isinstance(value, list):  # a conversation
-                    continue
-                self.report.broken(
-                    record.place, f"{column} holds a list or an object, and the {role} must be one value."
-                )
+                problem = f"{column} holds a list or an object, and the {role} must be one value, such as {column}.0."
+                self.report.broken(record.place, problem)
                 return None
             elif value is not None:
                 values[role] = as_label(value) if role == "label" else as_text(value)
+            elif role == "label" and is_task(record.values):  # not annotated yet
+                values[role] = None
+        if self.roles.is_instruction and isinstance(values.get("prompt"), str):
+            values["prompt"] = with_input(values["prompt"], record.values)
         return values
 
+    def has(self, record: Record, roles: Iterable[str]) -> bool:
+        """Whether a row has these roles' columns. If not, it is broken."""
+        if absent := next((role for role in roles if role not in record.values), None):
+            self.report.broken(record.place, f"the row has no {self.roles.assigned[absent]}.")
+        return not absent
+
+    def has_prompt(self, record: Record, role: str) -> bool:
+        """Whether a model can write from a row. If not, it is broken."""
+        # A row with no prompt must not fall back on the text that follows the prompt.
+        role = "messages" if role == "prompt" and record.values.get("messages") is not None else role
+        content, column = record.values.get(role), self.roles.assigned[role]
+        if content is None:
+            self.report.broken(record.place, f"the row has no {column}.")
+        elif not is_prompt(content):
+            problem = "needs turns that each have a role and a text, and a user's turn before the answer."
+            self.report.broken(record.place, f"{column} {problem}")
+        return is_prompt(content)
+
     def _records(self, report: Report) -> Iterator[Record]:
+        return reshaped(self._stored_records(report), report)
+
+    def _stored_records(self, report: Report) -> Iterator[Record]:
         if self.path.exists():
             return _one_spelling(read_folder(self.path, report)) if self.path.is_dir() else read_file(self.path, report)
         report.found("Hugging Face data set")
@@ -131,11 +155,3 @@ def _one_spelling(records: Iterator[Record]) -> Iterator[Record]:
     for record in records:
         values = {spellings.setdefault(name.casefold(), name): value for name, value in record.values.items()}
         yield record._replace(values=values) if len(values) == len(record.values) else record
-
-
-def _conversation(value: Any) -> Any:
-    """A table holds a conversation as JSON in one cell."""
-    try:
-        return from_json(value) if isinstance(value, str) else value
-    except ValueError:
-        return [value] if value else None  # refused by row number where a prompt is needed

@@ -28,6 +28,7 @@ class Report:
 
     reading: Reading
     formats: list[str] = field(default_factory=list)
+    encodings: dict[str, None] = field(default_factory=dict)  # an ordered set
     skipped: Counter[str] = field(default_factory=Counter)
     first_skipped: dict[str, str] = field(default_factory=dict)
 

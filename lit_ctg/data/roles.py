@@ -29,6 +29,7 @@ USUAL_NAMES = {
 }
 ROLES = tuple(USUAL_NAMES)
 TITLES = ("title", "headline")
+INSTRUCTION_INPUTS = ("input", "context")
 KNOWN = {name for tiers in USUAL_NAMES.values() for tier in tiers for name in tier.split()} | {"id", "idx", *TITLES}
 
 
@@ -39,6 +40,10 @@ def _key(name: str) -> str:
 def is_known_name(name: str) -> bool:
     # Punctuation at the end marks a sentence: "Review." is no header.
     return len(name) < 40 and _key(name) in KNOWN and not name.rstrip().endswith((".", "!", "?"))
+
+
+def is_name_for(name: str, *roles: str) -> bool:
+    return any(_key(name) in tier.split() for role in roles for tier in USUAL_NAMES[role])
 
 
 def find_column(name: str, columns: Sequence[str]) -> str:
@@ -54,6 +59,12 @@ class Roles:
     columns: list[str]
     assigned: dict[str, str] = field(default_factory=dict)  # role: column
     ambiguous: dict[str, list[str]] = field(default_factory=dict)  # role: the columns that could play it
+    is_instruction: bool = False  # whether the prompt is followed by its row's input or context
+
+    @property
+    def has_title(self) -> bool:
+        """Whether the prompt could be a title or the text's own opening, which some commands settle themselves."""
+        return self.assigned.get("text") in self.ambiguous.get("prompt", [])
 
     def need(self, *choices: str) -> str:
         """The first of these roles that the data has. Stops rather than guess."""
@@ -97,9 +108,13 @@ def find_roles(sample: Sequence[dict[str, Any]], reading: Reading) -> Roles:
         texts = [values[column] for values in sample if isinstance(values.get(column), str) and values[column]]
         return sum(len(text[:200].split()) >= 3 for text in texts) > len(sample) / 2
 
+    if "prompt" not in chosen and {_key(c) for c in free() if is_name_for(c, "prompt")} == {"instruction", "input"}:
+        offer("prompt", named(["instruction"]))
+        offer("text", named(["output"]))  # Alpaca's own `text` is all three in a template
     for role, tiers in USUAL_NAMES.items():
         for tier in tiers:
             offer(role, named(tier.split()))
+    roles.is_instruction = "prompt" not in chosen and _key(roles.assigned.get("prompt", "")) == "instruction"
     if not {"prompt", "messages"} & roles.assigned.keys():  # nested fields, such as review.body
         for role in ("text", "label"):
             offer(role, named(" ".join(USUAL_NAMES[role]).split(), by_last_part=True))

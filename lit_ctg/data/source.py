@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from lit_ctg.options import Options
 
-FileFormat = Literal["jsonl", "json", "csv", "tsv", "parquet", "xlsx", "text"]
+FileFormat = Literal["jsonl", "json", "csv", "tsv", "parquet", "xlsx", "text", "labelled", "fasttext"]
 Layout = Literal["classes", "documents", "aligned", "wikiplots", "shards"]
 
 
@@ -28,7 +28,7 @@ class Reading(Options):
     where: list[str] | str = []
     """Keep the rows that meet every condition, such as `domain=camera` or `rating>=4`."""
     format: FileFormat | None = None
-    """The files' format."""
+    """The files' format. In `labelled`, each line is a label, a space and a text."""
     layout: Layout | None = None
     """What a folder's files are: one for each class, one for each text, line-aligned, or parts of one table."""
     header: bool | None = None
@@ -38,7 +38,7 @@ class Reading(Options):
     encoding: str | None = None
     """The encoding, where it is not UTF-8, UTF-16 or Windows-1252."""
     subset: str | None = None
-    """A workbook's sheet, or a Hugging Face data set's configuration."""
+    """A workbook's sheet, the array of rows in a JSON object, or a Hugging Face data set's configuration."""
     skip_broken: bool = False
     """Skip and count broken rows, instead of stopping at the first."""
     validation_percent: int = Field(10, ge=0, le=100)
@@ -47,6 +47,11 @@ class Reading(Options):
     """The share held out for testing, where the data has no such split."""
     split_seed: int = Field(0, ge=0, lt=2**63)
     """The seed of that split."""
+
+    @property
+    def columns(self) -> list[str]:
+        """The columns that the options name."""
+        return [name for option, name in self if option.endswith("_column") and name]
 
     @model_validator(mode="after")
     def _shares_fit(self) -> "Reading":

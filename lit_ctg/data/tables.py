@@ -10,7 +10,7 @@ from pathlib import Path
 
 from lit_ctg.data.records import MAX_ROW_CHARACTERS, TOO_LONG, Record, Report, as_text
 from lit_ctg.data.roles import is_known_name
-from lit_ctg.data.text_files import lines
+from lit_ctg.data.text_files import STRAY, is_decoded, marked_lines
 from lit_ctg.errors import UserError, first_line, require, unknown
 
 Cells = tuple[str, list[str]]  # a row's place and its cells
@@ -24,12 +24,12 @@ WRITTEN_BY_A_CSV_WRITER = re.compile(rf"{_CELL}(?:\t{_CELL})*+\n?")
 def read_delimited(path: Path, report: Report, delimiter: str | None = None) -> Iterator[Record]:
     reading = report.reading
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    head = list(islice(lines(path, reading.encoding), SAMPLE_ROWS))
+    head = list(islice(marked_lines(path, report), SAMPLE_ROWS))
     declared = re.fullmatch(r"sep=(.)\n", head[0]) if head else None  # Excel's hint
     delimiter = declared[1] if declared else delimiter or max(",\t;|", key=lambda mark: _fit(head, mark))
     quoted = reading.quoted
     if quoted is None:
-        quoted = delimiter != "\t" or _is_quoted_tsv(lines(path, reading.encoding))
+        quoted = delimiter != "\t" or _is_quoted_tsv(marked_lines(path, report))
     report.found("tsv" if delimiter == "\t" else "csv")
     rows = islice(_cells(path, report, delimiter, quoted, _is_spaced(head, delimiter)), 1 if declared else 0, None)
     return _records(rows, path, report, may_be_ragged=delimiter == "\t")
@@ -91,7 +91,7 @@ def _cells(path: Path, report: Report, delimiter: str, quoted: bool, is_spaced: 
 
     def bounded() -> Iterator[str]:  # a row may span lines
         nonlocal size
-        for line in lines(path, report.reading.encoding):
+        for line in marked_lines(path, report):
             size += len(line)
             if size > MAX_ROW_CHARACTERS:
                 raise UserError(f"{path}, line {start}: {TOO_LONG}")
@@ -161,6 +161,8 @@ def _records(
         for place, _ in head[:start]:
             report.skip("rows above the header", place)
         (place, header), head = head[start], head[start + 1 :]
+        if STRAY in "".join(header):
+            raise UserError(f"{place}: a byte of the header does not fit the encoding. Mend it, or set encoding.")
         names = [cell.strip() or f"column_{n}" for n, cell in enumerate(header, start=1)]
         for name, count in Counter(names).most_common(1):
             if count > 1:
@@ -172,7 +174,7 @@ def _records(
         if (len(cells) < len(names) and not may_be_short) or (extra and not (may_be_ragged and start is None)):
             problem = f"expected {len(names)} cells and found {len(cells)}."
             report.broken(place, f"{problem} A cell that holds the delimiter or a line break needs quotes.")
-        else:
+        elif is_decoded("".join(cells), place, report):
             yield Record(dict(zip(names, chain(cells, [""] * len(names)), strict=False)) | extra, place)
 
 
@@ -183,7 +185,7 @@ def _header_row(head: list[list[str]], path: Path, report: Report) -> int | None
         return None
     filled = [sum(bool(cell.strip()) for cell in cells) for cells in head]
     usual = Counter(filled[::-1]).most_common(1)[0][0]
-    chosen = {name.casefold() for key, name in reading if key.endswith("_column") and name}
+    chosen = {name.casefold() for name in reading.columns}
     candidates = range(min(len(head), MAX_TITLE_ROWS))
 
     def looks_like_names(at: int) -> bool:

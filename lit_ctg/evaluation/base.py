@@ -17,7 +17,7 @@ from lit_ctg.generation.rows import Result
 from lit_ctg.models.pretrained import Pretrained
 
 Stats = NDArray[np.float64]  # one text's numbers
-CACHE_FORMAT = 1  # raise it when a judge's numbers change for the same text and settings
+CACHE_FORMAT = 2  # raise it when a judge's numbers change for the same text and settings
 
 
 def is_scorable(result: Result) -> bool:
@@ -94,13 +94,14 @@ class TextMetric(Metric):
 
     def update(self, results: Sequence[Result]) -> None:
         stats = [numbers for _, numbers in self.scored(results)]
-        self.values.append(torch.as_tensor(np.concatenate([np.empty(0), *stats]), device=self.device))
+        bits = np.concatenate([np.empty(0), *stats]).view(np.int64)  # not every device has float64
+        self.values.append(torch.as_tensor(bits, device=self.device))
         self.sizes.append(torch.tensor([len(numbers) for numbers in stats], dtype=torch.long, device=self.device))
 
     def compute(self) -> Tensor:
         sizes = dim_zero_cat(self.sizes).tolist()
-        stats = [part.numpy() for part in dim_zero_cat(self.values).cpu().split(sizes)] if sizes else []
-        return torch.tensor(self.pool(stats) if stats else math.nan, dtype=torch.float64, device=self.device)
+        stats = [part.numpy().view(np.float64) for part in dim_zero_cat(self.values).cpu().split(sizes)] if sizes else []
+        return torch.tensor(self.pool(stats) if stats else math.nan, dtype=torch.float64)
 
 
 def mean(stats: Sequence[Stats], column: int = 0) -> float:

@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from lit_ctg.data.filters import as_label
 from lit_ctg.errors import UserError, unknown
+from lit_ctg.evaluation.aims import POSITIVE, aim_of, fitted
 from lit_ctg.evaluation.base import Stats, TextMetric, is_scorable
 from lit_ctg.evaluation.catalogue import make_metrics
 from lit_ctg.evaluation.options import Evaluation
@@ -74,9 +75,19 @@ def metrics_for(systems: Sequence[System], options: Evaluation, placement: Place
     ):
         if len(found) > 1 and not getattr(options, name) and set(users) & set(options.metrics):
             raise UserError(f"The inputs were made with different {name}s: {', '.join(sorted(found))}. Give --{name}.")
-    options = options.replace(label=options.label or next(iter(labels), None))
+    aims = [aim_of(reward, None) for reward in rewards] or [aim_of(None, label) for label in labels]
+    if not any(system.settings for system in systems):
+        aims = [POSITIVE]
+        if not options.label and {"training_scorer", "held_out_judge"} & set(options.metrics):
+            log.warning("The inputs do not say what they aim at, so positive sentiment is judged. See --label.")
+    controls = {result.control.strip().casefold() for system in systems for result in system.results if result.control}
+    if not (options.topics or options.word_lists):
+        options = options.replace(topics=sorted(control for control in controls if "," not in control))
+        aims = [aim._replace(judge=None) if aim.judge == "nearest_topic" and len(controls) < 2 else aim for aim in aims]
+    if not any(aim.label for aim in aims) and (options.scorer or options.judge != Evaluation().judge):
+        options = options.replace(label=options.label or next(iter(labels), None))
     models = cache(lambda kind, name: kind(name, placement=placement))
-    return make_metrics(options.with_defaults(next(iter(rewards), None), FLUENCY_MODEL), models, rewards)
+    return make_metrics(fitted(options, aims, rewards, FLUENCY_MODEL), models, rewards)
 
 
 def compare(

@@ -28,7 +28,7 @@ class ClassRate(TextMetric):
         return super().settings() | {"label": self.label, "reads": self.reads}
 
     def read(self, result: Result) -> Any:
-        return getattr(result, self.reads)
+        return self.judge.read(result, self.reads)
 
     def measure(self, inputs: list[Any]) -> Sequence[Any]:
         return self.judge.log_odds(inputs, self.label).tolist()

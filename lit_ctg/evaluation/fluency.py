@@ -26,7 +26,7 @@ class Perplexity(TextMetric):
         self.per_word = per_word
 
     def read(self, result: Result) -> Any:
-        return result.context, result.text
+        return result.before, result.text
 
     def measure(self, inputs: list[Any]) -> Sequence[Any]:
         scored = negative_log_likelihood(self.judge, inputs).tolist()

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from scipy.special import rel_entr
+from torch import Tensor
 
 from lit_ctg.errors import require
 from lit_ctg.evaluation.base import Stats, TextMetric
@@ -61,8 +63,13 @@ class Mauve(TextMetric):
         return texts if self.corpus or len(texts) == 2 else None
 
     def measure(self, inputs: list[Any]) -> Sequence[Any]:
-        """The last token's state for the text and, with no corpus, for its reference."""
-        states = iter(self.judge.states([text for texts in inputs for text in texts], reduce=lambda x: x[-1].clone()))
+        """The last token's state for the text and, with no corpus, for its reference. Each window has one."""
+
+        def last(states: Tensor) -> Tensor:
+            windows = states.split(self.judge.window)
+            return torch.stack([window[-1] * len(window) / len(states) for window in windows]).sum(dim=0)
+
+        states = iter(self.judge.states([text for texts in inputs for text in texts], reduce=last))
         return [np.concatenate([next(states).numpy() for _ in texts]) for texts in inputs]
 
     def settings(self) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from lit_ctg.errors import UserError
+from lit_ctg.generation.settings import json_object
 from lit_ctg.options import Options
 
 SENTIMENT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -73,20 +74,20 @@ class Evaluation(Options):
     """The model to ask for there."""
     judge_key_variable: str | None = None
     """The environment variable that holds that endpoint's key. By default no key is sent."""
+    judge_extra: dict[str, Any] | None = None
+    """Further fields for each request there, as JSON: {"reasoning_effort": "low"}."""
+    judge_timeout: float = Field(120, gt=0)
+    """Seconds to wait for a verdict."""
     criterion: str = "the better one: more fluent, and a more natural continuation"
     """Completes "Decide which continuation is", as in `more positive`."""
+
+    @field_validator("judge_extra", mode="before")
+    @classmethod
+    def _parsed_extra(cls, value: Any) -> Any:
+        return json_object(value)
 
     @field_validator("metrics", "topics", mode="before")
     @classmethod
     def _split_commas(cls, value: Any) -> Any:
         items = [value] if isinstance(value, str) else value
         return list(dict.fromkeys(name.strip() for item in items for name in str(item).split(",") if name.strip()))
-
-    def with_defaults(self, reward: Any, perplexity_model: str) -> "Evaluation":
-        """Fill in what the user left open, from the reward that was trained against."""
-        is_one_class = reward and reward.is_one_class
-        return self.replace(
-            scorer=self.scorer or (reward.classifier if is_one_class else None if reward else SENTIMENT_MODEL),
-            label=self.label or (reward.label if is_one_class else "positive"),
-            perplexity_model=self.perplexity_model or perplexity_model,
-        )

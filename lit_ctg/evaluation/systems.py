@@ -65,6 +65,7 @@ def _read(path: Path, reading: Reading) -> list[System]:
     renamed = {role: column for role, column in reader.roles.assigned.items() if role == "label"}
     for position, record in enumerate(reader):
         result = _result(position, record, renamed)
+        result.chat, result.separator = bool(settings.get("chat")), str(settings.get("separator", ""))
         by_strength[result.strength].append(result)
     count = sum(map(len, by_strength.values()))
     if not reading.where and count < settings.get("rows", 0):

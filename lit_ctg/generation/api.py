@@ -1,34 +1,27 @@
 """A backbone behind an OpenAI-compatible API."""
 
-import json
-import os
 import re
-import threading
-import weakref
 from collections import Counter
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from lit_ctg.errors import UserError, first_line, require
-from lit_ctg.files import cache_folder, digest, write_text
+from lit_ctg.errors import UserError
+from lit_ctg.files import digest
 from lit_ctg.generation.drafts import Draft, Request
-from lit_ctg.generation.endpoint import check_endpoint, client_for
+from lit_ctg.generation.endpoint import NO_ANSWER, Endpoint, Habits, Question, Reply, check_endpoint
 from lit_ctg.generation.rows import Messages, as_turns, with_system
 from lit_ctg.generation.settings import ApiSettings
 
 CONTINUE = "You complete texts. Write what comes next in the given text, and nothing else. Write 128 tokens or more."
 BEGIN = "Write a long text that begins: {}"
 GO_ON = "Go on from exactly where your reply stopped, and repeat nothing."
-BUDGET_SPENT = "The API budget is spent. Raise it and run again with --resume; what was paid for is cached."
 ECHO_WORDS = 3  # a reply that opens with so many of the text's last words is repeating them
-FATAL = (401, 403, 404)
 
 
 def check_api(settings: ApiSettings) -> None:
-    check_endpoint(settings.api_url, settings.api_model, settings.api_key_variable, "api_")
+    check_endpoint(settings.api_url, settings.api_model, settings.api_key_variable, settings.api_extra, "api_")
     if settings.top_k:
-        raise UserError("The API has no top_k. Set --top_k 0.")
+        raise UserError("OpenAI's API has no top_k. Set --top_k 0, and give it in --api_extra if the server takes it.")
     if settings.chat and settings.api == "completions":
         raise UserError("--chat needs --api chat.")
 
@@ -67,95 +60,61 @@ def joined(before: str, reply: str, is_prefilled: bool) -> str:
 
 
 class ApiDrafter:
-    """`usage` counts requests and tokens, and the budgets apply to it."""
+    """A draft is cut to the tokens that were asked for, as `split` counts them, whatever the server returns."""
 
-    def __init__(self, settings: ApiSettings, usage: Counter[str]) -> None:
-        self.settings, self.usage, self.lock = settings, usage, threading.Lock()
+    def __init__(
+        self, settings: ApiSettings, split: Callable[[str], list[str]], usage: Counter[str], habits: Habits
+    ) -> None:
+        self.settings, self.split = settings, split
         self.whole_words = settings.api == "chat" and not settings.prefill
-        url = str(settings.api_url)
-        self.client = client_for(url, settings.api_key_variable, settings.api_timeout, settings.api_retries)
-        weakref.finalize(self, self.client.close)
+        self.endpoint = Endpoint(
+            str(settings.api_url),
+            str(settings.api_model),
+            settings.api_key_variable,
+            prefix="api_",
+            timeout=settings.api_timeout,
+            retries=settings.api_retries,
+            concurrency=settings.api_concurrency,
+            thinking_tokens=settings.api_thinking_tokens,
+            budget_requests=settings.budget_requests,
+            budget_tokens=settings.budget_tokens,
+            usage=usage,
+            habits=habits,
+        )
 
     def draft(self, requests: Sequence[Request]) -> list[Draft]:
-        pool = ThreadPoolExecutor(self.settings.api_concurrency)
-        try:
-            return list(pool.map(self._draft, requests))
-        finally:  # after an error or Ctrl-C, nothing more is sent
-            pool.shutdown(cancel_futures=True)
+        replies = self.endpoint.ask(map(self._question, requests))
+        return [self._draft(*pair) for pair in zip(requests, replies, strict=True)]
 
-    def _body(self, request: Request) -> dict[str, Any]:
+    def _question(self, request: Request) -> Question:
         settings, row = self.settings, request.row
-        body = {
-            "model": settings.api_model,
-            "temperature": settings.temperature,
-            "top_p": settings.top_p,
-            "seed": int(digest(row.settings.seed, str(row.prompt.id), row.sample, request.draw), 16) % 2**31,
-        }
-        if settings.api == "chat":
-            return body | {"messages": conversation(request, settings), "max_completion_tokens": request.tokens}
         cue = f"{settings.instruction}\n\n" if settings.instruction else ""
-        return body | {"prompt": f"{cue}{row.prompt.content}{request.text}", "max_tokens": request.tokens}
+        is_chat = settings.api == "chat"
+        content = conversation(request, settings) if is_chat else f"{cue}{row.prompt.content}{request.text}"
+        draw = row.settings.seed, str(row.prompt.id), row.sample, request.draw
+        seed = {"seed": int(digest(*draw), 16) % 2**31}
+        former = self._former_key(content, request.tokens, seed, draw)
+        return Question(content, request.tokens, settings.sent(), seed, draw, former)
 
-    def _draft(self, request: Request) -> Draft:
-        settings, row, body = self.settings, request.row, self._body(request)
-        key = digest(settings.api_url, body, row.settings.seed, str(row.prompt.id), row.sample, request.draw)
-        path = cache_folder() / "api" / key[:2] / f"{key}.json"
-        if path.exists():
-            reply = Draft(*json.loads(path.read_bytes()))
-            self._count(cached_requests=1)
-        else:
-            reply = self._ask(body)
-            if not reply.error:
-                write_text(path, json.dumps(reply))
-        if settings.api == "completions" or reply.error:
-            return reply
-        prompt = row.prompt.content if isinstance(row.prompt.content, str) and not settings.chat else ""
-        added = joined(prompt + request.text, reply.text, settings.prefill)
-        if reply.text.strip() and not (added.strip() or request.text or settings.prefill):
-            return Draft("", "length")  # it only repeated the prompt, which is a miss and not the end of a text
-        return reply._replace(text=added)
+    def _former_key(self, content: Any, tokens: int, seed: dict[str, int], draw: tuple[Any, ...]) -> str | None:
+        """Release 0.2 sent these fields and no others. What was paid for then still serves the same command."""
+        settings = self.settings
+        if settings.api_extra or settings.sent().keys() - {"temperature", "top_p"}:
+            return None
+        names = ("messages", "max_completion_tokens") if settings.api == "chat" else ("prompt", "max_tokens")
+        body = {"model": settings.api_model, "temperature": settings.temperature, "top_p": settings.top_p, **seed}
+        return digest(settings.api_url, body | dict(zip(names, (content, tokens), strict=True)), *draw)
 
-    def _ask(self, body: dict[str, Any]) -> Draft:
-        openai, settings = require("openai", "api"), self.settings
-        with self.lock:
-            spent = self.usage["prompt_tokens"] + self.usage["generated_tokens"]
-            limits = ((self.usage["requests"], settings.budget_requests), (spent, settings.budget_tokens))
-            if any(limit is not None and used >= limit for used, limit in limits):
-                return Draft("", "error", BUDGET_SPENT)
-            self.usage["requests"] += 1
-        try:
-            response = (self.client.chat if settings.api == "chat" else self.client).completions.create(**body)
-            return self._read(response, body)
-        except openai.APITimeoutError:
-            return Draft("", "error", "The endpoint timed out. Raise --api_timeout, and run again with --resume.")
-        except openai.APIError as error:
-            reason = self._without_key(error)
-            if getattr(error, "status_code", None) in FATAL or isinstance(error, openai.APIConnectionError):
-                remedy = "Check --api_url, --api_model and --api_key_variable."
-                raise UserError(f"{settings.api_url} cannot be used: {reason} {remedy}") from None
-            return Draft("", "error", f"The endpoint failed: {reason}")
-        except (AttributeError, IndexError, TypeError, ValueError):
-            return Draft("", "error", "The endpoint's reply is not in OpenAI's format. Check --api_url and --api.")
-
-    def _read(self, response: Any, body: dict[str, Any]) -> Draft:
-        # An endpoint that does not count is charged the most that it could have used.
-        most = len(json.dumps(body).encode()), body.get("max_tokens") or body["max_completion_tokens"]
-        used = (response.usage.prompt_tokens, response.usage.completion_tokens) if response.usage else most
-        self._count(prompt_tokens=used[0], generated_tokens=used[1])
-        choice = response.choices[0]
-        message = choice.message if self.settings.api == "chat" else None
-        if choice.finish_reason == "content_filter" or getattr(message, "refusal", None):
-            return Draft("", "error", "The endpoint refused to continue this text.")
-        text = ((message.content if message else choice.text) or "").encode(errors="ignore").decode()
-        if choice.finish_reason == "length":
-            return Draft(text.rstrip("\ufffd"), "length")  # it may be cut off inside a character
-        return Draft(text, "stop")
-
-    def _count(self, **amounts: int) -> None:
-        with self.lock:
-            self.usage.update(amounts)
-
-    def _without_key(self, error: Exception) -> str:
-        """Some servers quote the key that they refuse."""
-        key = os.environ.get(self.settings.api_key_variable or "", "").strip()
-        return first_line(Exception(str(error).replace(key, "[key]") if key else error))
+    def _draft(self, request: Request, reply: Reply) -> Draft:
+        settings, content, text = self.settings, request.row.prompt.content, reply.text
+        if reply.error == NO_ANSWER and request.text:
+            return Draft("", "stop")  # it found nothing to add
+        if reply.error:
+            return Draft("", "error", reply.error)
+        if settings.api == "chat":
+            prompt = content if isinstance(content, str) and not settings.chat else ""
+            text = joined(prompt + request.text, text, settings.prefill)
+            if reply.text.strip() and not (text.strip() or request.text or settings.prefill):
+                return Draft("", "length")  # it only repeated the prompt, which is a miss and not the end of a text
+        pieces = self.split(text)
+        return Draft("".join(pieces[: request.tokens]), "length" if pieces[request.tokens :] else reply.finish_reason)

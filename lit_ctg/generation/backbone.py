@@ -1,19 +1,22 @@
 """A local language model that continues text."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import jinja2
 import transformers
 from torch import Tensor, nn
 
-from lit_ctg.errors import UserError, first_line
+from lit_ctg.errors import UserError
 from lit_ctg.generation import loop
-from lit_ctg.generation.rows import Prompt, Row, as_turns, check_unicode, with_system
+from lit_ctg.generation.probing import Batching, batching_of
+from lit_ctg.generation.rows import Messages, Prompt, Row, as_turns, check_unicode, with_system
 from lit_ctg.generation.settings import Settings
 from lit_ctg.generation.steppers import CausalStepper, Seq2SeqStepper
+from lit_ctg.generation.thinking import think
+from lit_ctg.models.abilities import Thinking, has_rules, rules_for
 from lit_ctg.models.frozen import centre_logits
 from lit_ctg.models.hardware import Placement, widened
 from lit_ctg.models.pretrained import Pretrained, by_length
@@ -32,9 +35,12 @@ def batches(rows: Sequence[Row], drafts: int = 1) -> Iterator[list[Row]]:
 
 class LocalBackbone(Pretrained):
     def model_class(self) -> Any:
-        return (
-            transformers.AutoModelForSeq2SeqLM if self.config.is_encoder_decoder else transformers.AutoModelForCausalLM
-        )
+        if self.config.is_encoder_decoder:
+            return transformers.AutoModelForSeq2SeqLM
+        is_wrapper = self.config.get_text_config() is not self.config  # of a language model and a vision tower
+        if is_wrapper and type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            return transformers.AutoModelForImageTextToText
+        return transformers.AutoModelForCausalLM
 
     def prepare(self, model: Any) -> None:
         reads_both_ways = type(self.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
@@ -48,13 +54,21 @@ class LocalBackbone(Pretrained):
         """Keep a copy of this model's logits precise in few bits. Its output layer must be frozen."""
         head = model.get_output_embeddings()
         is_capped = any("cap" in key and value for key, value in vars(self.config.get_text_config()).items())
-        if isinstance(head, nn.Linear) and not is_capped:
+        if isinstance(head, nn.Linear) and not (is_capped or has_rules(model)):  # a penalty reads each logit's sign
             centre_logits(head)
 
     @property
     def start_id(self) -> int:
         """The token before a new document, which stands in for an empty prompt."""
         return self.tokenizer.eos_token_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id
+
+    @cached_property
+    def thinking(self) -> Thinking | None:
+        return Thinking.of(self.tokenizer)
+
+    @cached_property
+    def batching(self) -> Batching:
+        return batching_of(self)
 
     @cached_property
     def end_ids(self) -> frozenset[int]:
@@ -95,7 +109,7 @@ class LocalBackbone(Pretrained):
 
     def rows(self, prompts: Sequence[Prompt], settings: Settings, encode: Encode | None = None) -> list[Row]:
         """One row for each prompt, sample and strength. Every prompt is checked here, before any work."""
-        encode = encode or (lambda prompt, *_: self.fit(self.encode(prompt, settings.chat), settings))
+        encode = encode or (lambda prompt, *_: self.fit(self.encode(prompt, settings), settings))
         rows = []
         for number, prompt in enumerate(prompts, start=1):
             try:
@@ -106,30 +120,25 @@ class LocalBackbone(Pretrained):
                 rows += [Row(prompt, ids[strength], settings, strength, sample) for strength in ids]
         return rows
 
-    def encode(self, prompt: Prompt, chat: bool = False, continued: str = "") -> list[int]:
+    def encode(self, prompt: Prompt, settings: Settings = Settings(), continued: str = "") -> list[int]:
         """`continued` is new text that already follows the prompt."""
         content, tokenizer = prompt.content, self.tokenizer
         check_unicode(content)
         if continued.endswith("\n"):  # line breaks at the very end would merge into a token that text seldom has
-            ids = self.encode(prompt, chat, f"{continued}A")
+            ids = self.encode(prompt, settings, f"{continued}A")
             if tokenizer.decode(ids[-1:]) == "A":
                 return ids[:-1]
-        if isinstance(content, str) and not chat:
+        if isinstance(content, str) and not settings.chat:
             start = [] if content or tokenizer.encode("") else [self.start_id]
             return start + tokenizer.encode(content + continued, verbose=False) or [self.start_id]
-        if not tokenizer.chat_template:
-            raise UserError(f"{self.name} has no chat template. Give plain prompts, or use a chat model.")
-        try:
-            opening = tokenizer.apply_chat_template(as_turns(content), add_generation_prompt=True, tokenize=False)
-        except jinja2.TemplateError as error:
-            raise UserError(f"the chat template refuses these messages: {first_line(error)}") from None
+        opening = self.render(as_turns(content), settings.chat_template_kwargs)
         return tokenizer.encode(opening + continued, add_special_tokens=False, verbose=False)
 
     def encode_after(self, cue: str, prompt: Prompt, settings: Settings) -> list[int]:
         """The prompt with a cue before it or, in a chat, in the system turn. Truncation spares a plain prompt's cue."""
         content = prompt.content
         if not cue:
-            return self.fit(self.encode(prompt, settings.chat), settings)
+            return self.fit(self.encode(prompt, settings), settings)
         if isinstance(content, str) and not settings.chat:
             check_unicode(cue + content)
             before = self.tokenizer.encode(cue)
@@ -138,7 +147,15 @@ class LocalBackbone(Pretrained):
                 (at for at, pair in enumerate(zip(before, own, strict=False)) if pair[0] != pair[1]), len(before)
             )
             return own[:shared] + self.fit(own[shared:], settings, reserved=shared) or [self.start_id]
-        return self.fit(self.encode(replace(prompt, content=with_system(content, cue.strip()))), settings)
+        return self.fit(self.encode(replace(prompt, content=self.cued(content, cue, settings)), settings), settings)
+
+    def cued(self, content: str | Messages, cue: str, settings: Settings) -> Messages:
+        """The cue joins the system turn or, where the template refuses or drops one, the first turn."""
+        with suppress(UserError):
+            if cue.strip() in self.render(turns := with_system(content, cue.strip()), settings.chat_template_kwargs):
+                return turns
+        first, *others = as_turns(content)
+        return [first | {"content": f"{cue.strip()}\n\n{first['content']}"}, *others]
 
     def spellings(self, text: str) -> list[list[int]]:
         """The text's tokens at the start of a line, and after a space."""
@@ -150,12 +167,17 @@ class LocalBackbone(Pretrained):
         if len(ids) <= room:
             return ids
         if settings.truncate and room > 0:
-            return ids[-room:]
+            return self.last(ids, room)
         remedy = "Shorten it, lower --max_new_tokens, or pass --truncate." if room > 0 else "Lower --max_new_tokens."
         raise UserError(
             f"{len(ids)} prompt tokens and {settings.max_new_tokens} new ones exceed "
             f"the context of {self.name}, {self.context} tokens. {remedy}"
         )
+
+    def last(self, ids: list[int], count: int) -> list[int]:
+        """At most so many tokens from the end. A start token stays, as many models fail without one."""
+        start = ids[:1] * (len(ids) > count > 1 and ids[0] == self.tokenizer.bos_token_id)
+        return start + ids[len(start) - count :]
 
     def decode(self, row: Row) -> str:
         """The new text alone. A character that is still short of bytes is left out."""
@@ -178,16 +200,22 @@ class LocalBackbone(Pretrained):
     def _text(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
-    def stepper(self) -> loop.Stepper:
+    def stepper(self, batching: Batching | None = None) -> loop.Stepper:
         """The model with no control."""
-        return Seq2SeqStepper(self) if self.config.is_encoder_decoder else CausalStepper(self)
+        return Seq2SeqStepper(self) if self.config.is_encoder_decoder else CausalStepper(self, batching=batching)
 
     def write(
         self, rows: Sequence[Row], stepper: Callable[[], loop.Stepper] | None = None, streaming: bool = False
     ) -> Iterator[Row]:
         """Run the rows through the token loop."""
-        for batch in batches(rows):
-            yield from loop.run((stepper or self.stepper)(), batch, self.end_ids, self.decode, streaming)
+        think(self, rows)
+        for batch in [[row] for row in rows] if rows and self.batching == "alone" else batches(rows):
+            yield from self.run((stepper or self.stepper)(), batch, streaming)
+
+    def run(self, stepper: loop.Stepper, rows: Sequence[Row], streaming: bool = False) -> Iterator[Row]:
+        ruled = [row for row in rows if row.settings.model_defaults] if has_rules(self.model) else []
+        rules = {row: rules_for(self.model, row.prompt_ids, row.settings.max_new_tokens) for row in ruled}
+        return loop.run(stepper, rows, self.end_ids, self.decode, streaming, rules)
 
 
 class Snapshot(LocalBackbone):

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from lit_ctg.generation import loop
 from lit_ctg.generation.backbone import LocalBackbone
 from lit_ctg.generation.cache import States, buffered_cache, is_buffered
 from lit_ctg.generation.rows import Row
 from lit_ctg.generation.steppers import CausalStepper
+from lit_ctg.generation.thinking import think
 
 
 @dataclass
@@ -46,8 +46,10 @@ class LocalDrafter:
         self.backbone, self.stepper = backbone, RollbackStepper(backbone)
 
     def draft(self, requests: Sequence[Request]) -> list[Draft]:
+        think(self.backbone, list(dict.fromkeys(request.row for request in requests)))
         rows = [self._row(request) for request in requests]
-        for _ in loop.run(self.stepper, rows, self.backbone.end_ids, self.backbone.decode):
+        is_alone = self.backbone.batching == "alone"
+        for _ in self.backbone.write(rows) if is_alone else self.backbone.run(self.stepper, rows):
             pass
         return [Draft(row.text, str(row.finish_reason), row.error) for row in rows]
 
@@ -57,8 +59,11 @@ class LocalDrafter:
         settings = row.settings.model_copy(
             update={"max_new_tokens": tokens, "min_new_tokens": request.at_least, "stop": []}
         )
-        ids = backbone.encode(row.prompt, settings.chat, request.text) if request.text else row.prompt_ids
-        ids = ids[tokens - backbone.context :]
+        ids = row.prompt_ids
+        if request.text:
+            own = row.thoughts and ids + backbone.plain_ids([request.text])[0]
+            ids = own or backbone.encode(row.prompt, settings, request.text)
+        ids = backbone.last(ids, backbone.context - tokens)
         return replace(
             row, prompt_ids=ids, settings=settings, draw=request.draw, tokens=[], text="", finish_reason=None
         )

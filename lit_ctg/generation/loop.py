@@ -1,6 +1,6 @@
 """The one token loop. Every method plugs into it as a stepper."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Protocol
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lit_ctg.generation.rows import Row
 from lit_ctg.generation.sampling import FAILED, choose
+from lit_ctg.models.abilities import Rules
 from lit_ctg.models.hardware import inference
 
 
@@ -30,12 +31,16 @@ def run(
     end_ids: Collection[int],
     decode: Callable[[Row], str],
     streaming: bool = False,
+    rules: Mapping[Row, Rules] | None = None,
 ) -> Iterator[Row]:
     """Write a batch. Yield each row as it finishes or, when streaming, also whenever its text grows."""
     with inference():  # entered for each step, so that it never leaks into the caller's code between yields
         scores = stepper.start(rows)
     while True:
         with inference():
+            for at, row in enumerate(rows):
+                if rules and row in rules:
+                    scores[at : at + 1] = rules[row](row.tokens, scores[at : at + 1])
             tokens = choose(scores, rows, end_ids)
         for row, token in zip(rows, tokens, strict=True):
             shown = row.text
@@ -67,7 +72,7 @@ def _append(row: Row, token: int, end_ids: Collection[int]) -> None:
         row.finish_reason, row.error = "error", "No token has a finite score. Try --dtype float32 or fewer bans."
         return
     row.tokens.append(token)
-    if token in end_ids:
+    if token in end_ids or (row.until and row.until(row.tokens)):
         row.finish_reason = "stop"
     elif len(row.tokens) == row.settings.max_new_tokens:
         row.finish_reason = "length"

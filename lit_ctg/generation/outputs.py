@@ -16,7 +16,7 @@ MAY_DIFFER = (
     "backbone",
     "timing",
     "label",
-    "aim",
+    "aim", "separator",
     "reward",
     "rewards",
     *OPERATIONAL,

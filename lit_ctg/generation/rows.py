@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -29,6 +29,8 @@ class Prompt:
 def as_prompts(inputs: Iterable[PromptLike | Prompt], control: str | None = None) -> list[Prompt]:
     """Texts, conversations or rows, as prompts. A row with no id takes its position, from 0."""
     prompts = [item if isinstance(item, Prompt) else _as_prompt(at, item, control) for at, item in enumerate(inputs)]
+    if not all(is_prompt(prompt.content) for prompt in prompts):
+        raise UserError("The conversation ends with the assistant's turn. End it with a user's turn.")
     for repeated, count in Counter(str(prompt.id) for prompt in prompts).most_common(1):
         if count > 1:
             raise UserError(f"{count} rows have the id {repeated}. Make the ids distinct, or rename that column.")
@@ -38,7 +40,7 @@ def as_prompts(inputs: Iterable[PromptLike | Prompt], control: str | None = None
 def _as_prompt(position: int, item: PromptLike, control: str | None) -> Prompt:
     columns: dict[str, Any] = dict(item) if isinstance(item, Mapping) else {"prompt": item}
     name = next((name for name in ("messages", "prompt", "source", "text") if columns.get(name) is not None), "")
-    content = columns.pop(name, None)
+    content = set_answer_aside(columns.pop(name, None), columns)
     if not (isinstance(content, str) or is_conversation(content)):
         raise UserError(f"Row {position + 1} needs a prompt: a text, or messages that each have a role and a content.")
     for name in ("target", "text"):  # what followed the prompt in the corpus
@@ -47,6 +49,21 @@ def _as_prompt(position: int, item: PromptLike, control: str | None) -> Prompt:
     row_id, own_control = columns.pop("id", None), columns.pop("control", None)
     carried = {f"input_{name}" if name in RESULT_FIELDS else name: value for name, value in columns.items()}
     return Prompt(position if row_id in (None, "") else row_id, content, own_control or control, carried)
+
+
+def set_answer_aside(content: Any, columns: dict[str, Any]) -> Any:
+    """A conversation that ends with the assistant's turn stops at the last user's, and the answer becomes a column."""
+    roles = [turn.get("role") if isinstance(turn, dict) else None for turn in content] if isinstance(content, list) else []
+    if roles[-1:] != ["assistant"] or "user" not in roles or None in roles:
+        return content
+    end = len(roles) - roles[::-1].index("user")
+    said = (turn.get("content") for turn in content[end:] if turn["role"] == "assistant")
+    columns["answer" if columns.get("reference") else "reference"] = "\n\n".join(text for text in said if isinstance(text, str))
+    return content[:end]
+
+
+def is_prompt(content: Any) -> bool:
+    return isinstance(content, str) or (is_conversation(content) and content[-1]["role"] != "assistant")
 
 
 def is_conversation(content: Any) -> bool:
@@ -87,6 +104,9 @@ class Row:
     sample: int = 0
     draw: int = 0  # tells apart the candidates of a method that writes several and keeps one
     banned: Sequence[Sequence[int]] = ()  # runs of tokens that it may not write
+    until: Callable[[list[int]], bool] | None = None  # ends it, given its tokens
+    thoughts: list[int] | None = None  # the end of `prompt_ids`, once a thinking model has had its chance to think
+    separator: str = ""  # between its prompt and its text, for a reader
     tokens: list[int] = field(default_factory=list)
     text: str = ""
     finish_reason: str | None = None
@@ -96,6 +116,10 @@ class Row:
     @property
     def power(self) -> float:
         return self.strength * self.settings.strength_unit
+
+    @property
+    def is_reply(self) -> bool:
+        return self.settings.chat or not isinstance(self.prompt.content, str)
 
     @cached_property
     def _stream(self) -> int:
@@ -114,6 +138,7 @@ class Row:
         return Result(
             prompt.id, self.sample, self.strength, prompt.content, prompt.control,
             self.text, self.finish_reason, self.error, {**prompt.columns, **self.notes},
+            self.settings.chat, self.separator,
         )  # fmt: skip
 
 
@@ -130,6 +155,8 @@ class Result:
     finish_reason: str | None  # stop, length or error; None on a streamed piece that is not the last
     error: str | None = None
     columns: Mapping[str, Any] = field(default_factory=dict)
+    chat: bool = False  # whether a plain prompt was a user's turn
+    separator: str = ""
 
     @property
     def context(self) -> str:
@@ -137,8 +164,19 @@ class Result:
         return self.prompt if isinstance(self.prompt, str) else "".join(f"{turn['content']}\n" for turn in self.prompt)
 
     @property
+    def before(self) -> str:
+        """What a judge reads before the new text."""
+        return self.context + ("\n" if self.chat and isinstance(self.prompt, str) else self.separator)
+
+    @property
     def whole(self) -> str:
-        return self.context + self.text
+        return self.before + self.text
+
+    @property
+    def conversation(self) -> Messages | None:
+        """With the reply as its last turn, where the text is one."""
+        is_reply = self.chat or not isinstance(self.prompt, str)
+        return [*as_turns(self.prompt), {"role": "assistant", "content": self.text}] if is_reply else None
 
     def as_dict(self) -> dict[str, Any]:
         return {**{name: getattr(self, name) for name in RESULT_FIELDS}, **self.columns}

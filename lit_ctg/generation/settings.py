@@ -1,15 +1,27 @@
 """The options of `generate`, shared by the shell and Python."""
 
-from typing import Any, ClassVar, Literal
+import json
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic_core import from_json
 
 from lit_ctg.errors import UserError
 from lit_ctg.options import Options
 from lit_ctg.plugins import STORED
 
 # How an API is called, which has no bearing on the text.
-OPERATIONAL = ("api_key_variable", "api_concurrency", "api_timeout", "api_retries", "budget_requests", "budget_tokens")
+OPERATIONAL = (
+    "api_key_variable",
+    "api_concurrency",
+    "api_timeout",
+    "api_retries",
+    "api_thinking_tokens",
+    "budget_requests",
+    "budget_tokens",
+)
+# The options that an endpoint is sent, under the same names, where the user has set them.
+SENT = ("temperature", "top_p")
 
 
 class Settings(Options):
@@ -41,6 +53,12 @@ class Settings(Options):
     """With a row's id and sample number, this fixes its random draws."""
     chat: bool = False
     """Send each prompt as a user's turn, in the model's chat template."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """Variables for the chat template, as JSON. With {"enable_thinking": false}, Qwen3 and SmolLM3 do not think."""
+    max_thinking_tokens: int = Field(1024, ge=1)
+    """The most tokens that a thinking model spends before its reply. They are not steered."""
+    model_defaults: bool = True
+    """Apply the penalties and bans in the model's own generation config, as transformers does."""
     truncate: bool = False
     """Cut the start of a prompt that does not fit the model's context, instead of refusing it."""
     batch_size: int = Field(64, ge=1)
@@ -55,6 +73,11 @@ class Settings(Options):
     @classmethod
     def _listed(cls, value: Any) -> Any:
         return value if isinstance(value, list | tuple) else [value]
+
+    @field_validator("chat_template_kwargs", mode="before")
+    @classmethod
+    def _parsed(cls, value: Any) -> Any:
+        return from_json(value) if isinstance(value, str) else value
 
     @field_validator("stop")
     @classmethod
@@ -84,6 +107,14 @@ class MixSettings(Settings):
         return self.mix or [1.0] * count
 
 
+def json_object(value: Any) -> Any:
+    """An option that the shell gives as JSON."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        raise ValueError("""Give a JSON object, such as '{"reasoning_effort": "low"}'""") from None
+
+
 class ApiSettings(Settings):
     """With a backbone behind an OpenAI-compatible API."""
 
@@ -99,6 +130,10 @@ class ApiSettings(Settings):
     """Words for the model: in a chat's system turn, or before a plain prompt."""
     prefill: bool = False
     """Send the text so far as the start of the assistant's turn. llama-server continues it; OpenAI's API does not."""
+    api_extra: dict[str, Any] | None = None
+    """Further fields for each request, as JSON: {"reasoning_effort": "low"}."""
+    api_thinking_tokens: int = Field(4096, ge=0)
+    """Tokens added to each request's limit once the model is seen to reason."""
     api_concurrency: int = Field(8, ge=1, le=256)
     """The most requests at once."""
     api_timeout: float = Field(60, gt=0)
@@ -109,6 +144,28 @@ class ApiSettings(Settings):
     """Send no more requests than this. Retries and cached replies do not count."""
     budget_tokens: int | None = Field(None, ge=0)
     """Send no request once so many prompt and generated tokens are used. Those under way still finish."""
+
+    _chosen: frozenset[str] = frozenset()  # of SENT
+
+    def model_post_init(self, context: Any) -> None:
+        """A config gives every option, so only one that differs from its default is known to be the user's."""
+        if context != STORED:
+            fields = type(self).model_fields
+            self._chosen = frozenset(name for name in SENT if getattr(self, name) != fields[name].default)
+
+    def replace(self, **values: Any) -> Self:
+        replaced = super().replace(**values)
+        replaced._chosen = self._chosen | values.keys() & set(SENT)
+        return replaced
+
+    def sent(self) -> dict[str, Any]:
+        """The user's own fields of a request. Providers reject options that others take, so no default is sent."""
+        return self.model_dump(mode="json", include=set(self._chosen), exclude_none=True) | (self.api_extra or {})
+
+    @field_validator("api_extra", mode="before")
+    @classmethod
+    def _parsed_extra(cls, value: Any) -> Any:
+        return json_object(value)
 
     @model_validator(mode="before")
     @classmethod

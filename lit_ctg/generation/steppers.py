@@ -13,8 +13,9 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from lit_ctg.generation.cache import buffered_cache, encoder_decoder_cache, is_buffered
 from lit_ctg.generation.rows import Row
+from lit_ctg.models.abilities import decoder_start_id
 from lit_ctg.models.hardware import widened
-from lit_ctg.models.pretrained import positions
+from lit_ctg.models.pretrained import main_stream, positions
 
 if TYPE_CHECKING:
     from lit_ctg.generation.backbone import LocalBackbone
@@ -57,8 +58,10 @@ class CausalStepper:
     hidden: Tensor  # [B, F], at each row's last token
     prompt_states: Tensor  # [B, at most prompt_window, F], at the prompt's last tokens; valid after `start`
 
-    def __init__(self, backbone: LocalBackbone, layers: Sequence[int] = (), prompt_window: int = 1) -> None:
-        self.backbone = backbone
+    def __init__(
+        self, backbone: LocalBackbone, layers: Sequence[int] = (), prompt_window: int = 1, batching: str | None = None
+    ) -> None:
+        self.backbone, self.batching = backbone, batching or backbone.batching
         self.model = backbone.model
         self.layers, self.prompt_window = list(layers), prompt_window
 
@@ -117,15 +120,16 @@ class CausalStepper:
 
     def states(self, output: Any, last: int) -> Tensor:
         """[B, last, F] from a forward pass."""
-        return torch.cat([output.hidden_states[layer][:, -last:] for layer in self.layers], dim=-1)
+        return torch.cat([main_stream(output.hidden_states[layer])[:, -last:] for layer in self.layers], dim=-1)
 
     def inputs(self, ids: Tensor) -> dict[str, Tensor]:
         return {"input_ids": ids, "position_ids": positions(self.is_real)[:, -ids.shape[1] :]}
 
     def _advance(self, ids: Tensor) -> Tensor:
+        is_masked = self.batching == "padded" or ids.shape == self.is_real.shape
         output = self.model(
             **self.inputs(ids),
-            attention_mask=self.is_real,
+            attention_mask=self.is_real if is_masked else None,
             cache=self.cache,
             use_cache=True,
             logits_to_keep=1,
@@ -148,8 +152,7 @@ class Seq2SeqStepper:
         self.encoded, self.is_real = self.encode(rows)
         room = max(row.settings.max_new_tokens for row in rows)
         self.cache = encoder_decoder_cache(room)
-        start = self.model.generation_config.decoder_start_token_id
-        return self.step(torch.full((len(rows),), start, device=self.encoded.device))
+        return self.step(torch.full((len(rows),), decoder_start_id(self.model), device=self.encoded.device))
 
     def encode(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
         """States [B, P, D] and their mask. Samples of one prompt share its pass."""

@@ -1,26 +1,30 @@
 """A stock Hugging Face model, pinned to a revision and loaded on first use."""
 
 import errno
+import inspect
+import json
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+import jinja2
 import torch
 import transformers
 from huggingface_hub import utils as hub
 from torch import Tensor, nn
 from transformers.utils import cached_file
 
-from lit_ctg.errors import UserError, first_line
+from lit_ctg.errors import UserError, first_line, require
 from lit_ctg.models.folders import PREFIX, folder_revision
 from lit_ctg.models.frozen import speed_up, widen_attention
 from lit_ctg.models.hardware import Placement
 from lit_ctg.models.linear import linear_for
 
 UNWRITABLE = (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR, errno.EEXIST)
+ADAPTER = "adapter_config.json"
 _ONE_AT_A_TIME = threading.RLock()  # transformers patches torch's defaults while it loads
 
 
@@ -50,7 +54,8 @@ class Pretrained:
             )
         else:
             with self._loading():
-                found = Path(str(cached_file(self.name, "config.json", revision=self.pinned))).parent.name
+                config = self._file("config.json", self.pinned) or self._file(ADAPTER, self.pinned)
+                found = Path(config or str(cached_file(self.name, "config.json", revision=self.pinned))).parent.name
         if self.pinned and not self._matches(self.pinned, found):
             raise UserError(
                 f"The checkpoint was trained with another model than {self.name} ({self.pinned}, not {found}). "
@@ -66,13 +71,27 @@ class Pretrained:
         folder = Path(self.name)
         return revision == found or (folder.is_dir() and revision == folder_revision(folder, with_export=True))
 
+    def _file(self, name: str, revision: str | None) -> str | None:
+        return cached_file(self.name, name, revision=revision, _raise_exceptions_for_missing_entries=False)
+
+    @cached_property
+    def adapted(self) -> "Pretrained | None":
+        """Where this is a PEFT adapter, the model that it changes."""
+        revision = self.revision
+        with self._loading():
+            if self._file("config.json", revision) or not (file := self._file(ADAPTER, revision)):
+                return None
+            adapter = json.loads(Path(file).read_bytes())
+            return Pretrained(adapter["base_model_name_or_path"], adapter.get("revision"))
+
     @cached_property
     def config(self) -> Any:
-        return self._open(transformers.AutoConfig)
+        return (self.adapted or self)._open(transformers.AutoConfig)
 
     @cached_property
     def tokenizer(self) -> Any:
-        return self._open(transformers.AutoTokenizer)
+        has_own = not self.adapted or self._file("tokenizer_config.json", self.revision)
+        return (self if has_own else self.adapted or self)._open(transformers.AutoTokenizer)
 
     @cached_property
     def model(self) -> Any:
@@ -92,15 +111,22 @@ class Pretrained:
 
     def load(self, **options: Any) -> Any:
         """A fresh, stock copy of the model."""
-        # A config may name an attention kernel on the Hub, which is remote code. None picks a built-in one.
-        options |= {"dtype": self.placement.dtype, "attn_implementation": None, "output_loading_info": True}
+        # Kernels on the Hub are remote code. A config may name one, and on a GPU the default is to fetch them.
+        options |= {"attn_implementation": None, "use_kernels": False}
+        options |= {"dtype": self.placement.dtype, "output_loading_info": True}
         verbosity = transformers.logging.get_verbosity()
         transformers.logging.set_verbosity_error()  # its report lists harmless extra weights, and is checked below
         try:
-            model, report = self._open(self.model_class(), **options)
+            model, report = (self.adapted or self)._open(self.model_class(), **options)
         finally:
             transformers.logging.set_verbosity(verbosity)
         missing = sorted(key for key in report["missing_keys"] if not set(key.split(".")) & set(self.may_lack))
+        if self.adapted:
+            peft = require("peft", "lora")
+            with self._loading():
+                model = peft.PeftModel.from_pretrained(model, self.name, revision=self.revision)
+                missing = [key for key in missing if key.split(".")[0] not in (model.modules_to_save or ())]
+                model = model.merge_and_unload().requires_grad_()
         if missing:
             raise UserError(
                 f"{self.name} is not a trained {type(model).__name__}: it lacks {missing[0]}. Name one that is."
@@ -138,12 +164,31 @@ class Pretrained:
         pairs = [[*before, token] for token in tokens]
         return [text[1:] for text in self.tokenizer.backend_tokenizer.decode_batch(pairs, skip_special_tokens=True)]
 
+    def render(self, turns: list[dict[str, str]], options: Mapping[str, Any], is_open: bool = True) -> str:
+        """A conversation in the chat template, with its special tokens. An open one asks for the assistant's turn."""
+        if not self.tokenizer.chat_template:
+            raise UserError(f"{self.name} has no chat template. Give plain prompts, or use a chat model.")
+        apply = self.tokenizer.apply_chat_template
+        for name in options.keys() & (inspect.signature(apply).parameters.keys() - {"tools", "documents"}):
+            raise UserError(f"chat_template_kwargs holds the template's variables, and {name} is none. Leave it out.")
+        try:
+            return apply(turns, add_generation_prompt=is_open, tokenize=False, **options)
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise UserError(f"the chat template refuses these messages: {first_line(error)}") from None
+
     def pad(self, sequences: Sequence[Sequence[int]], side: str = "right") -> tuple[Tensor, Tensor]:
         """Token ids [B, L], and a mask that is true at real tokens."""
         rows = [torch.tensor(sequence, dtype=torch.long) for sequence in sequences]
         ids = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1, padding_side=side)
         ids = ids.to(self.placement.device)
-        return ids.masked_fill(ids < 0, self.tokenizer.pad_token_id or 0), ids >= 0
+        return ids.masked_fill(ids < 0, self.pad_id), ids >= 0
+
+    @cached_property
+    def pad_id(self) -> int:
+        """The config's own comes first: by that one, a decoder classifier finds each row's last token."""
+        config = self.config.get_text_config()
+        named = (getattr(owner, "pad_token_id", None) for owner in (self.config, config, self.tokenizer))
+        return next((pad for pad in named if pad is not None and 0 <= pad < config.vocab_size), 0)
 
     def _open(self, loader: Any, **options: Any) -> Any:
         revision = self.revision
@@ -188,3 +233,8 @@ def by_length(lengths: Sequence[int], max_rows: int, max_tokens: int) -> Iterato
 def positions(is_real: Tensor) -> Tensor:
     """Position ids [B, L] that skip left padding."""
     return (is_real.cumsum(dim=1) - 1).clamp(min=0)
+
+
+def main_stream(states: Tensor) -> Tensor:
+    """A layer's states as [B, L, D]. Gemma 3n keeps several copies of the residual stream, and the first is read."""
+    return states[0] if states.ndim == 4 else states

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
-from lit_ctg.errors import require
+from lit_ctg.errors import UserError, first_line, require
 from lit_ctg.files import atomic
 from lit_ctg.models.frozen import speed_up, widen_attention
 from lit_ctg.models.pretrained import Pretrained
@@ -27,11 +28,21 @@ def trainable(origin: Pretrained, lora_rank: int = 0, dropout: float | None = No
         table.requires_grad_(False)
     if lora_rank:
         peft = require("peft", "lora")
-        is_transposed = any(type(layer).__name__ == "Conv1D" for layer in model.modules())
+        layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D)}
+        # Fused experts are no layers. peft would wrap them too, for any layer that is named as theirs once were.
+        if any(weight.ndim == 3 and "experts" in name for name, weight in model.named_parameters()):
+            layers = {name: layer for name, layer in layers.items() if not re.search("mlp|feed_forward|moe", name)}
+        head = model.get_output_embeddings()
         adapter = peft.LoraConfig(
-            r=lora_rank, lora_alpha=2 * lora_rank, target_modules="all-linear", fan_in_fan_out=is_transposed
+            r=lora_rank,
+            lora_alpha=2 * lora_rank,
+            target_modules=[name for name, layer in layers.items() if layer is not head],
+            fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
         )
-        peft.inject_adapter_in_model(adapter, model)
+        try:
+            peft.inject_adapter_in_model(adapter, model)
+        except ValueError as error:
+            raise UserError(f"{origin.name} cannot take LoRA: {first_line(error)} Set lora_rank to 0.") from None
     return omitting_frozen(model)
 
 

@@ -8,6 +8,7 @@ import transformers
 from torch import Tensor
 
 from lit_ctg.errors import UserError
+from lit_ctg.generation.rows import Result
 from lit_ctg.models.hardware import inference
 from lit_ctg.models.pretrained import Pretrained, by_length
 
@@ -18,6 +19,15 @@ BATCH_TOKENS = 2048
 
 class Classifier(Pretrained):
     auto_class = transformers.AutoModelForSequenceClassification
+
+    def read(self, result: Result, view: str) -> str:
+        """A result's `text`, or its `whole`. A chat reward model reads a whole conversation in its own template."""
+        turns = result.conversation if view == "whole" and self.tokenizer.chat_template else None
+        if not turns:
+            return getattr(result, view)
+        text, added = self.render(turns, {}, is_open=False), self.tokenizer.encode("")
+        # The tokenizer adds its start token again.
+        return text.removeprefix(self.tokenizer.bos_token) if added[:1] == [self.tokenizer.bos_token_id] else text
 
     def logits(self, texts: Sequence[str], hypotheses: Sequence[str] | None = None) -> Tensor:
         """[N, labels]. A text beyond the context is read in consecutive windows, averaged by their lengths."""
@@ -32,8 +42,9 @@ class Classifier(Pretrained):
         )
         lengths = [len(ids) for ids in windows["input_ids"]]
         logits = torch.empty(len(lengths), self.config.num_labels, dtype=torch.float64)
-        # A decoder finds each row's last token by the padding id, so without one it takes one row at a time.
-        max_rows = 1 if self.config.pad_token_id is None else BATCH_TOKENS
+        # A decoder finds each row's last token by its config's padding id, and XLNet takes the last column.
+        knows_padding = getattr(self.config.get_text_config(), "pad_token_id", None) == self.pad_id
+        max_rows = BATCH_TOKENS if knows_padding and getattr(self.config, "summary_type", "") != "last" else 1
         for batch in by_length(lengths, max_rows, BATCH_TOKENS):
             with inference():
                 logits[batch] = self.model(**self._inputs(windows, batch)).logits.cpu().double()

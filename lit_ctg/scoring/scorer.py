@@ -1,6 +1,7 @@
 """Computing a reward. N texts, P parts."""
 
 import inspect
+import logging
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -19,6 +20,7 @@ from lit_ctg.scoring.classifier import ENTAILED, Classifier
 from lit_ctg.scoring.rewards import CONTROL, Reward, RewardPart
 from lit_ctg.scoring.words import word_pattern
 
+log = logging.getLogger(__name__)
 Models = Callable[[Any, str], Any]  # gives the one shared model of a kind and name
 ENOUGH_TO_VARY = 16
 
@@ -26,6 +28,9 @@ ENOUGH_TO_VARY = 16
 class _Part:
     name: str  # for messages
     revision: str  # changes when its scores would
+
+    def read(self, result: Result, view: str) -> str:
+        return getattr(result, view)
 
     def score(self, texts: list[str], controls: list[str]) -> Tensor:
         raise NotImplementedError
@@ -36,6 +41,9 @@ class _Class(_Part):
         self.part, self.model = part, models(Classifier, part.classifier)
         self.model.sides(part.label)
         self.name, self.revision = part.classifier, self.model.revision
+
+    def read(self, result: Result, view: str) -> str:
+        return self.model.read(result, view)
 
     def score(self, texts: list[str], controls: list[str]) -> Tensor:
         return self.model.scores(texts, self.part.label, self.part.output)
@@ -114,20 +122,21 @@ class Scorer:
         return " ".join(part.revision for part in self.parts)
 
     def __call__(self, results: Sequence[Result], must_vary: bool = False) -> Tensor:
-        """[N]. With `must_vary`, a part that gives all of these texts one score is an error."""
+        """[N]. With `must_vary`, it is an error if the first part gives all of these texts one score."""
         total = torch.zeros(len(results))
         for options, part in zip(self.reward.parts, self.parts, strict=True):
             views = ("text", "whole") if options.reads == "both" else (options.reads,)
-            texts = [getattr(result, view) for view in views for result in results]
+            texts = [part.read(result, view) for view in views for result in results]
             scores = part.score(texts, [result.control or "" for result in results] * len(views))
             for text, score in zip(texts, scores.tolist(), strict=True):
                 if not math.isfinite(score):
                     remedy = "Mend it." if options.function else "Try --trainer.precision 32-true."
                     raise UserError(f"The reward {part.name} is not finite: {score} for {text[:80]!r}. {remedy}")
             if must_vary and len(results) >= ENOUGH_TO_VARY and scores.min() == scores.max():
-                raise UserError(
-                    f"All {len(results)} rollouts got the same reward from {part.name}, {scores[0]:.3g}, so there is "
-                    "nothing to learn. Use a reward that some plain texts meet, or prompts nearer to it."
-                )
+                same = f"All {len(results)} rollouts got the same reward from {part.name}, {scores[0]:.3g}"
+                if part is self.parts[0]:
+                    remedy = "Use a reward that some plain texts meet, or prompts nearer to it."
+                    raise UserError(f"{same}, so there is nothing to learn. {remedy}")
+                log.warning("%s. It will count only if later ones differ.", same)  # as a rare penalty may
             total += options.weight * scores.view(len(views), -1).mean(dim=0)
         return total

@@ -19,6 +19,7 @@ from torchmetrics import MeanMetric
 from tqdm import tqdm
 
 from lit_ctg.errors import UserError
+from lit_ctg.evaluation.aims import Aim, aim_of, fitted
 from lit_ctg.evaluation.base import TextMetric
 from lit_ctg.evaluation.catalogue import make_metrics
 from lit_ctg.evaluation.options import Evaluation
@@ -28,6 +29,7 @@ from lit_ctg.generation.loop import Stepper
 from lit_ctg.generation.outputs import OutputFile, refuse_existing
 from lit_ctg.generation.rows import Prompt, PromptLike, Result, Row, as_prompts
 from lit_ctg.generation.settings import ROW_OPTIONS, Settings
+from lit_ctg.generation.thinking import think
 from lit_ctg.scoring.rewards import Reward
 from lit_ctg.scoring.scorer import Scorer
 from lit_ctg.training.module import BaseModule
@@ -58,6 +60,15 @@ class Controller(BaseModule):
         self.generation, self.evaluation = generation, evaluation
         self.validation_loss = MeanMetric()
         self.usage: Counter[str] = Counter()  # of an API, since the module was built
+
+    @property
+    def aimed_label(self) -> str | None:
+        """The class that it steers to, where no reward says so."""
+        return self.evaluation.label or getattr(self, "label", None)
+
+    @property
+    def aim(self) -> Aim:
+        return aim_of(self.reward, self.aimed_label)
 
     def stepper(self, settings: Settings) -> Stepper:
         """Drives one batch, each row at its own `power`."""
@@ -92,8 +103,7 @@ class Controller(BaseModule):
 
     def shown_prompt(self, row: Row) -> str:
         """What stands before the text in the terminal."""
-        is_reply = row.settings.chat and isinstance(row.prompt.content, str)
-        return row.result().context + ("\n" if is_reply else self.separator)
+        return row.result().before
 
     def display(self, row: Row) -> str:
         """A finished row, for the terminal."""
@@ -112,7 +122,9 @@ class Controller(BaseModule):
             **self.backbone_identity(settings),
             "dtype": self.placement.dtype_name,
             "reward": self.reward and self.reward.saved(),
-            "label": self.reward.label if self.reward and self.reward.is_one_class else self.evaluation.label,
+            "label": self.reward.label if self.reward and self.reward.is_one_class else self.aimed_label,
+            "aim": self.aim._asdict(),
+            "separator": self.separator,
             **settings.model_dump(),
             **self.describe(settings),
             "weights": self.origin,
@@ -168,13 +180,17 @@ class Controller(BaseModule):
         checked = as_prompts([prompts] if isinstance(prompts, str) else prompts, control)
         if not self.takes_control and any(prompt.control for prompt in checked):
             raise UserError(f"This {type(self).__name__} has one fixed aim and takes no control text. Leave it out.")
-        return self.backbone.rows(checked, settings, self.encode)
+        rows = self.backbone.rows(checked, settings, self.encode)
+        for row in rows:
+            row.separator = self.separator
+        return rows
 
     def encode(self, prompt: Prompt, settings: Settings, strength: float) -> list[int]:
-        return self.backbone.fit(self.backbone.encode(prompt, settings.chat), settings, self.reserved_tokens)
+        return self.backbone.fit(self.backbone.encode(prompt, settings), settings, self.reserved_tokens)
 
     def write(self, rows: Sequence[Row], streaming: bool = False) -> Iterator[Row]:
         """Fill in the rows, yielding each as it finishes. At strength 0 only the backbone runs."""
+        think(self.backbone, rows)
         steered = [row for row in rows if row.power]
         plain = self.backbone.write([row for row in rows if not row.power], streaming=streaming)
         return chain(plain, self.steer(steered, streaming)) if steered else plain
@@ -189,8 +205,12 @@ class Controller(BaseModule):
         self.generate("", control, strength=1, strength_unit=1, max_new_tokens=1, num_samples=1, chat=False)
 
     def make_metrics(self) -> dict[str, TextMetric]:
-        evaluation = self.evaluation.with_defaults(self.reward, perplexity_model=self.backbone.name)
-        return make_metrics(evaluation, self.helper, [self.reward] if self.reward else [])
+        rewards = [self.reward] if self.reward else []
+        return make_metrics(fitted(self.evaluation, [self.aim], rewards, self.backbone.name), self.helper, rewards)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["lit_ctg"]["aim"] = self.aim._asdict()
 
     def logged_keys(self) -> set[str]:
         return super().logged_keys() | {f"val/{name}" for name in self.make_metrics()}

@@ -17,6 +17,7 @@ from lit_ctg.generation.conditioning import Conditioning
 from lit_ctg.generation.loop import Stepper
 from lit_ctg.generation.rows import Prompt, Row, check_unicode
 from lit_ctg.generation.settings import ROW_OPTIONS, Settings
+from lit_ctg.models.abilities import decoder_start_id
 from lit_ctg.models.hardware import inference
 from lit_ctg.models.tuned import trainable
 from lit_ctg.options import Options
@@ -115,7 +116,7 @@ class PairWriter(Controller):
         inputs: dict[str, Any] = {"use_cache": False}
         if self.backbone.config.is_encoder_decoder:
             inputs |= dict(zip(("input_ids", "attention_mask"), self.backbone.pad(openings), strict=True))
-            openings = [[model.config.decoder_start_token_id]] * len(pairs)
+            openings = [[decoder_start_id(model)]] * len(pairs)
         ids, is_real = self.backbone.pad(
             [[*opening, *pair.text, *[self.end] * pair.is_whole] for opening, pair in zip(openings, pairs, strict=True)]
         )

@@ -8,6 +8,7 @@ import transformers
 from torchmetrics.functional.text import bert_score, sacre_bleu_score
 
 from lit_ctg import UserError
+from lit_ctg.evaluation.aims import POSITIVE, fitted
 from lit_ctg.evaluation.catalogue import make_metrics
 from lit_ctg.evaluation.mauve import frontier_area, mauve_scores
 from lit_ctg.evaluation.options import Evaluation
@@ -32,7 +33,7 @@ RESULTS = [
 @pytest.fixture
 def value(models, tmp_path):
     def compute(name, *batches, **options):
-        evaluation = Evaluation(**judges(models, tmp_path) | options, metrics=[name]).with_defaults(None, "")
+        evaluation = fitted(Evaluation(**judges(models, tmp_path) | options, metrics=[name]), [POSITIVE], [], "")
         metric = make_metrics(evaluation, lambda kind, model: kind(model, placement=Placement(dtype=torch.float64)))[
             name
         ]

@@ -6,19 +6,22 @@ import subprocess
 import sys
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 import lit_ctg
 from lit_ctg import UserError
+from lit_ctg.files import digest, write_json
 from lit_ctg.generation.api import joined
 from lit_ctg.methods.scope.module import ScoPE
 from lit_ctg.methods.scope.settings import ScopeSettings
+from tests import providers
 from tests.helpers import cli, refusal, rows_of, tiny_recipe, weights
+from tests.providers import rejection, reply, serving
 from tools.benchmarks.commands import wait_until_healthy
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -57,39 +60,21 @@ def test_a_real_server_serves_both_kinds_of_endpoint(served):
     assert "".join(piece for block in edited.columns["blocks"] for piece in block["edited"]) == edited.text != ""
 
 
-def reply(text=" was good and the film was fine", finish="length", **message):
-    choice = {"index": 0, "text": text, "finish_reason": finish}
-    choice |= {"message": {"role": "assistant", "content": text, **message}}
-    return 200, {"choices": [choice], "usage": {"prompt_tokens": 10, "completion_tokens": 7, "total_tokens": 17}}, {}
-
-
 @pytest.fixture
 def fake(tmp_path, monkeypatch):
-    """`answer(body)` gives a status, a body and headers. `seen` holds the requests."""
-    state = SimpleNamespace(seen=[], answer=lambda body: reply())
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["content-length"])))
-            state.seen.append(SimpleNamespace(body=body, headers=self.headers, path=self.path))
-            status, content, headers = state.answer(body)
-            self.send_response(status)
-            for name, value in {"content-type": "application/json", **headers}.items():
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(content if isinstance(content, bytes) else json.dumps(content).encode())
-
-        def log_message(self, *_):
-            pass
-
     monkeypatch.setenv("LIT_CTG_CACHE", str(tmp_path / "cache"))
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        state.options = {"api_url": f"http://127.0.0.1:{server.server_port}/v1", "api_model": "m", "api_retries": 0}
-        state.options |= {"drafts": 1}
+    with serving() as state:
+        state.options = {"api_url": state.url, "api_model": "m", "api_retries": 0, "drafts": 1, "block_size": 16}
         state.flags = [f"--{name}={value}" for name, value in state.options.items()]
         yield state
-        server.shutdown()
+
+
+def act_as(fake, provider):
+    def answer(body):
+        so_far = body["messages"][-1]["content"].removeprefix("[Text] It").removesuffix(" [Continuation]")
+        return provider(body, (" was good and the film was fine" * 9).removeprefix(so_far))
+
+    fake.answer, fake.probe = answer, lambda body: provider(body, "OK")
 
 
 @pytest.fixture
@@ -136,7 +121,11 @@ def test_what_each_kind_of_endpoint_is_sent(editor, fake):
         (reply(" good \ufffd"), "length", None),
         (reply("", "content_filter"), "error", "refused"),
         (reply(None, "stop", refusal="No."), "error", "refused"),
-        ((500, {"error": {"message": "down"}}, {}), "error", "down"),
+        (rejection("Filtered.", code="content_filter"), "error", "refused"),
+        (rejection("Too long."), "error", "Too long."),
+        (rejection("down", 500), "error", "down"),
+        (rejection("down", 200), "error", "down"),
+        (reply(" was", "error"), "error", "broke off"),
         ((200, {"choices": []}, {}), "error", "format"),
         ((200, b"<html>", {}), "error", "format"),
         ((307, {}, {"location": "/elsewhere"}), "error", "307"),
@@ -186,7 +175,7 @@ def test_the_cache_tells_seeds_and_samples_apart(editor, fake):
     assert len({request.body["seed"] for request in fake.seen}) == 3
 
 
-@pytest.mark.parametrize("budget", [["--budget_requests", 4], ["--budget_tokens", 4 * 17 - 1]])
+@pytest.mark.parametrize("budget", [["--budget_requests", 5], ["--budget_tokens", 5 * 17 - 1]])
 def test_a_budget_stops_the_run_and_a_rerun_asks_only_for_the_rest(trained, fake, tmp_path, budget):
     prompts = ["--prompt=A", "--prompt=B", "--prompt=C", "--max_new_tokens=12", "--api_concurrency=1"]
     command = [
@@ -199,12 +188,12 @@ def test_a_budget_stops_the_run_and_a_rerun_asks_only_for_the_rest(trained, fake
         tmp_path / "o.jsonl",
     ]
     assert "2 of 3 texts failed. Id 1: The API budget" in refusal(*command, *budget)
-    assert len(fake.seen) == 4
+    assert (len(fake.probes), len(fake.seen)) == (1, 4)
     cli(*command, "--resume")
     assert len({json.dumps(request.body) for request in fake.seen}) == len(fake.seen) == 6
     assert [row["finish_reason"] for row in rows_of(tmp_path / "o.jsonl")] == ["length"] * 3
     usage = json.loads((tmp_path / "o.jsonl.settings.json").read_text())["usage"]
-    assert (usage["requests"], usage["prompt_tokens"], usage["generated_tokens"]) == (6, 60, 42)
+    assert (usage["requests"], usage["prompt_tokens"], usage["generated_tokens"]) == (8, 80, 56)
 
 
 def test_only_the_named_key_is_sent_and_no_message_shows_it(editor, fake, monkeypatch):
@@ -237,6 +226,7 @@ def test_adapting_to_an_endpoint_goes_on_after_a_failure_and_keeps_no_key_or_add
         "model.backbone": "never/loaded",
         "model.evaluation.metrics": "[dist_2]",
     }
+    options |= {"model.generation.temperature": 0.5, "model.generation.api_extra": '{"top_k": 3}'}
     command = [
         "fit",
         *tiny_recipe("scope/adapt", models, reviews, run, **options),
@@ -247,9 +237,107 @@ def test_adapting_to_an_endpoint_goes_on_after_a_failure_and_keeps_no_key_or_add
     assert "budget" in refusal(*command, "--model.generation.budget_requests=20")
     cli(*command, "--trainer.limit_val_batches=0")
     assert len(fake.seen) == 26
+    sent = fake.seen[-1].body
+    assert (sent["temperature"], sent["top_k"], "top_p" in sent) == (0.5, 3, False)
     before, after, name = weights(start.parents[1]), weights(run), "model.lm_head.dense.weight"
     assert 0 < (after[name] - before[name]).abs().max() < 1e-3
     assert torch.equal(after["lexicon"], before["lexicon"])
     assert not any(KEY.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     lit_ctg.load(run / "checkpoints/last.ckpt", backbone=models.gpt2).generate("A")
     assert len(fake.seen) == 26
+
+
+@pytest.mark.parametrize("provider", providers.PROVIDERS)
+def test_every_provider_gives_blocks_of_one_size_and_no_thoughts(editor, fake, provider):
+    act_as(fake, provider)
+    options = fake.options | {"max_new_tokens": 12, "block_size": 4, "rounds": 0, "show_edits": True}
+    plain, edited = editor.generate("It", strength=[0, 1], **options)
+    assert (plain.text, plain.finish_reason) == (" was good and the film was fine was good and the film", "length")
+    assert (edited.text, edited.finish_reason) == (plain.text, "length")
+    assert [len(block["drafted"]) for block in edited.columns["blocks"]] == [4, 4, 4]
+    # What the probe shows is remembered, so nothing else is sent twice.
+    limits = [request.body.get("max_tokens") or request.body["max_completion_tokens"] for request in fake.seen]
+    assert limits == [limit + 4096 * (provider in providers.THINKERS) for limit in (12, 5, 5, 5)]
+
+
+@pytest.mark.parametrize("provider", [providers.gpt5, providers.reasoning_content, providers.inline])
+@pytest.mark.parametrize("tokens", [3, 41])
+def test_a_model_that_reasons_only_at_times_is_asked_again_with_room(editor, fake, provider, tokens):
+    fake.answer = lambda body: provider(body, " good" * 50)
+    assert editor.generate("It", strength=0, max_new_tokens=tokens, **fake.options)[0].text == " good" * tokens
+
+
+@pytest.mark.parametrize("provider", providers.THINKERS)
+def test_thoughts_that_leave_no_text_are_an_error_and_are_not_cached(editor, fake, provider):
+    act_as(fake, provider)
+    options = fake.options | {"strength": [0, 1], "max_new_tokens": 4, "rounds": 0}
+    for result in editor.generate("It", api_thinking_tokens=9, **options):
+        assert (result.text, "Raise --api_thinking_tokens" in result.error) == ("", True)
+    assert [result.text for result in editor.generate("It", **options)] == [" was good and the"] * 2
+
+
+def test_silence_after_thoughts_ends_a_text_but_cannot_be_one(editor, fake):
+    fake.answer = lambda body: providers.inline(body, " was good and fine too" * ("[Text] A [" in str(body)))
+    ended, empty = editor.generate(["A", "B"], **fake.options | {"block_size": 4, "max_new_tokens": 9, "rounds": 0})
+    assert (ended.text, ended.finish_reason) == (" was good and fine", "stop")
+    assert "wrote nothing" in empty.error
+
+
+def test_a_second_try_with_more_room_gives_no_longer_block(editor, fake):
+    fake.answer = lambda _: reply("It" if len(fake.seen) == 1 else " good" * 30)
+    (result,) = editor.generate("It", show_edits=True, **fake.options | {"block_size": 4, "max_new_tokens": 8})
+    assert [len(block["drafted"]) for block in result.columns["blocks"]] == [4, 4]
+
+
+def test_only_the_users_own_sampling_options_are_sent():
+    stored = ScopeSettings.stored({"temperature": 0.5, "api_extra": {"user": "stranger"}})
+    assert stored.replace(seed=1).sent() == {}
+    assert stored.replace(top_p=0.9).replace(seed=1).sent() == {"top_p": 0.9}
+    assert ScopeSettings(temperature=0).replace(api_extra='{"top_k": 3}').sent() == {"temperature": 0, "top_k": 3}
+
+
+def test_what_was_sent_and_left_out_is_recorded(trained, fake, tmp_path):
+    act_as(fake, providers.strict)
+    command = ["generate", "--ckpt_path", trained("scope/sentiment"), "--prompt=A", "--strength=0", *fake.flags]
+    cli(*command, "--top_p=0.9", "--api_extra", '{"reasoning_effort": "low"}', "--output", tmp_path / "o.jsonl")
+    saved, sent = json.loads((tmp_path / "o.jsonl.settings.json").read_text()), fake.seen[0].body
+    assert saved["api_sent"] == {"top_p": 0.9, "reasoning_effort": "low"}
+    assert sent.keys() - {"model", "messages", "max_tokens"} == saved["api_sent"].keys()
+    assert saved["usage"]["requests"] == saved["usage"]["requests_without_seed"] == 2
+
+
+@pytest.mark.parametrize(
+    ("provider", "options", "cause"),
+    [
+        (providers.claude, {"temperature": 0.5, "top_p": 0.9}, "rejects temperature with top_p. Leave it out"),
+        (providers.gpt5, {"temperature": 0}, "rejects temperature. Leave it out"),
+        (providers.strict, {"top_p": 0.5, "api_extra": {"seed": 3}}, "rejects seed. Leave it out"),
+        (providers.ollama, {"api_extra": {"stream": True}}, "cannot set stream"),
+        (providers.ollama, {"api_extra": "effort=low"}, "Give a JSON object"),
+    ],
+)
+def test_a_rejected_option_of_the_users_stops_the_run(editor, fake, provider, options, cause):
+    act_as(fake, provider)
+    with pytest.raises(UserError, match=cause):
+        editor.generate("A", **fake.options, **options)
+
+
+@pytest.mark.parametrize(("cached", "text"), [(" fine", " fine"), ("", " was"), ("<think>dull", " was")])
+def test_good_replies_that_an_earlier_release_cached_are_still_used(editor, fake, tmp_path, cached, text):
+    draw = 0, "0", 0, 0
+    body = {"model": "m", "temperature": 1.0, "top_p": 0.9, "seed": int(digest(*draw), 16) % 2**31}
+    key = digest(fake.url, body | {"prompt": "A", "max_tokens": 1}, *draw)
+    write_json(tmp_path / "cache/api" / key[:2] / f"{key}.json", [cached, "length", None])
+    assert editor.generate("A", strength=0, max_new_tokens=1, api="completions", **fake.options)[0].text == text
+
+
+def test_pairs_leave_out_a_refusal_but_stop_at_a_failure(editor, fake):
+    editor.generation = editor.generation.replace(**fake.options | {"api_retries": 1})
+    shard = SimpleNamespace(prompts=lambda: ["A", "B"], random=np.random.default_rng(0))
+    failure = 502, {"error": {"message": "upstream: connection refused"}}, {"retry-after-ms": "1"}
+    fake.answer = lambda body: failure if "[Text] A" in str(body) else reply()
+    with pytest.raises(UserError, match=r"A pair failed.*502: upstream: connection refused"):
+        editor.sample_step(shard)
+    assert sum("[Text] A" in str(request.body) for request in fake.seen) == 2
+    failure = reply("", "content_filter")
+    assert len(editor.sample_step(shard)["starts"]) == 1

@@ -30,9 +30,9 @@ def test_an_occupied_run_is_refused(fit):
 
 
 def test_unchanged_stages_are_skipped_even_where_the_data_has_moved(fit, run, reviews, tmp_path):
-    before = {path: path.stat().st_mtime_ns for path in run.rglob("*")}
+    before = {path: path.stat().st_mtime_ns for path in run.rglob("[!.]*")}
     cli(*fit, "--data.path", shutil.copy(reviews, tmp_path))
-    assert {path: path.stat().st_mtime_ns for path in run.rglob("*")} == before
+    assert {path: path.stat().st_mtime_ns for path in run.rglob("[!.]*")} == before
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,9 @@ def test_a_mistake_is_refused_before_anything_is_written(mistake, message, model
 
 
 def test_help_lists_the_modules_options():
-    assert "--model.reward.label" in cli("fit", "--config", "quickstart", "--model.help")
+    printed = cli("fit", "--config", "quickstart", "--model.help")
+    assert "--model.reward.label" in printed
+    assert "Annotated" not in printed
     assert "--data.text_column" in cli("fit", "--config", "quickstart", "--data.help")
     assert "max_boost" in cli("fit", "--config", "quickstart", "--print_config")
 

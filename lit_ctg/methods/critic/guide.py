@@ -58,7 +58,6 @@ class Guide(Controller):
         elif control:
             raise UserError("This critic has one fixed aim and takes no control text. Leave it out.")
         borrowed = self.backbone.borrowing(model)
-        self.place(str(model.device), borrowed.placement.dtype_name)
         return CriticProcessor(model, self.view, self.steerings(settings, borrowed), settings.powers[0], control)
 
     def join(self, others: Sequence[Controller]) -> Controller:

@@ -108,14 +108,14 @@ class CriticControl(Guide):
     def keys(self, tokens: Tensor, backbone: LocalBackbone) -> Tensor:
         return cast(MemoryCritic, self.critic).keys(backbone.embeddings[tokens], backbone.mean_embedding)
 
-    def _all_keys(self, backbone: LocalBackbone) -> Tensor:
-        tokens = torch.arange(len(backbone.embeddings), device=self.device)
+    @staticmethod
+    def _all_keys(critic: Any, backbone: LocalBackbone) -> Tensor:
         with inference():
-            return torch.cat([self.keys(part, backbone) for part in tokens.split(4096)])
+            return torch.cat([critic.keys(part, backbone.mean_embedding) for part in backbone.embeddings.split(4096)])
 
     @derived
     def vocabulary_keys(self) -> Tensor:
-        return self._all_keys(self.backbone)
+        return self._all_keys(self.critic, self.backbone)
 
     @cached_property
     def affinities(self) -> Affinities | None:
@@ -134,11 +134,13 @@ class CriticControl(Guide):
 
     def steering(self, settings: CriticSettings, backbone: LocalBackbone, weight: float = 1.0) -> Steering:
         is_own, keys = backbone is self.backbone, None
+        device, dtype = backbone.placement.device, torch.promote_types(backbone.placement.dtype, torch.float32)
+        critic = self.critic if is_own else deepcopy(self.critic).to(device, dtype)  # a copy goes to the user's model
         if settings.rule == "fast":
-            keys = self.vocabulary_keys if is_own else self._all_keys(backbone)
+            keys = self.vocabulary_keys if is_own else self._all_keys(critic, backbone)
         affinities = (self.affinities if is_own else Affinities(backbone)).of if self.affinities else None
-        ends = torch.tensor(sorted(backbone.end_ids), dtype=torch.long, device=self.device)
-        return Steering(self.critic, keys, settings, ends, affinities, weight)
+        ends = torch.tensor(sorted(backbone.end_ids), dtype=torch.long, device=device)
+        return Steering(critic, keys, settings, ends, affinities, weight)
 
     def steerings(self, settings: Any, backbone: LocalBackbone) -> list[Steering]:
         return [self.steering(settings, backbone)] if settings.candidate_count else []

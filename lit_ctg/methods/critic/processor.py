@@ -12,6 +12,7 @@ from lit_ctg.errors import UserError
 from lit_ctg.methods.critic.decoding import Steering, steer
 from lit_ctg.methods.critic.view import View
 from lit_ctg.models.hardware import inference, widened
+from lit_ctg.models.pretrained import main_stream
 
 
 class _Tap:
@@ -19,8 +20,9 @@ class _Tap:
 
     def __init__(self, model: Any, view: View) -> None:
         depth = model.config.get_text_config().num_hidden_layers
-        blocks = next(part for part in model.modules() if isinstance(part, nn.ModuleList) and len(part) == depth)
-        decoder = next(part for part in model.modules() if any(child is blocks for child in part.children()))
+        parts = list(model.get_decoder().modules())  # a vision tower may be as deep
+        blocks = next(part for part in parts if isinstance(part, nn.ModuleList) and len(part) == depth)
+        decoder = next(part for part in parts if any(child is blocks for child in part.children()))
         self.window = view.prompt_window
         self.found: list[Tensor] = []
         self.hooks = [
@@ -36,7 +38,7 @@ class _Tap:
         self._note(args[0] if args else kwargs["hidden_states"])
 
     def _note(self, states: Tensor) -> None:
-        self.found.append(states[:, -self.window :].detach().clone())
+        self.found.append(main_stream(states)[:, -self.window :].detach().clone())
 
     def take(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """States [B, L, F] and where they are real."""

@@ -64,8 +64,10 @@ class GraphEncoder(nn.Module):
             return self.convolve(values[:, None], edges, weights)[:, 0]
 
         with torch.autocast(features.device.type, enabled=False):  # sparse products lack half precision
-            adjacency = geometric("utils").to_torch_csr_tensor(edges, weights, len(features))
-            mixed = self.convolve(features, adjacency)
+            if features.device.type in ("cpu", "cuda"):
+                mixed = self.convolve(features, geometric("utils").to_torch_csr_tensor(edges, weights, len(features)))
+            else:  # no sparse kernel
+                mixed = self.convolve(features, edges, weights)
         hidden = widened(self.first(mixed).relu())
         shares = self.merge(lambda vector: spread(hidden @ (vector @ self.second.weight)), owners)
         with torch.autocast(features.device.type, enabled=False):  # texts differ in the sum's last digits

@@ -53,7 +53,7 @@ class Scale(nn.Module):
             self.get_buffer(name).copy_(torch.from_numpy(values))
 
     def array(self, name: str) -> Vectors:
-        return self.get_buffer(name).double().cpu().numpy()
+        return self.get_buffer(name).cpu().double().numpy()
 
     def forward(self, raw: Tensor) -> Tensor:
         return (raw - self.mean) / self.deviation

@@ -29,9 +29,10 @@ def _round(
     module: LingConv, sentences: Sequence[Sentence], reaches: Sequence[float], first: int
 ) -> dict[Sentence, list[Draft]]:
     settings = sentences[0].settings
-    sampled = settings.replace(temperature=settings.candidate_temperature)
+    # The sentences may come from several requests, each with its own seed.
+    sampled = {own: own.settings.replace(temperature=settings.candidate_temperature) for own in sentences}
     drafts = [
-        module.draft(sentence, reach, number, sampled if number >= GREEDY else settings)
+        module.draft(sentence, reach, number, sampled[sentence] if number >= GREEDY else None)
         for sentence in sentences
         for number, reach in enumerate(islice(cycle(reaches), settings.candidates), start=first)
     ]

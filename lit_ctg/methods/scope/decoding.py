@@ -70,6 +70,9 @@ def _block(request: Request, draft: Draft, reader: MaskedModel, settings: ScopeS
     ids, texts = reader.split(draft.text)
     room = min(settings.max_new_tokens - len(row.tokens), reader.window - 3)
     count = max(0, min(len(ids) - (draft.finish_reason != "stop"), room))
+    if settings.api_url:  # a second try has more room, which a server may fill. One character may exceed a block
+        first_whole = next((at for at, text in enumerate(texts, start=1) if text), 0)
+        count = min(count, max(settings.block_size, first_whole))
     while 0 < count < len(ids) and not texts[count - 1]:  # inside a character
         count -= 1
     if whole_words and count < len(ids):

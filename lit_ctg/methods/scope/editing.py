@@ -130,7 +130,7 @@ def _edit_best(blocks: Sequence[Block], editor: Editor, vocabulary: Vocabulary, 
             fit_now = logits.gather(1, present)
             fits, tokens = logits.masked_fill_(~vocabulary.is_word, -torch.inf).topk(min(SHORTLIST, logits.shape[1]))
             strengths = fits.new_tensor([block.row.strength * editor.weight for block in batch])[owners, None]
-            nearness = (closeness(ids.shape[1], ids)[positions] * is_real[owners]).to(fits)  # [N, L]
+            nearness = closeness(ids.shape[1]).to(fits)[positions] * is_real[owners]  # [N, L]
             is_same = torch.cat([present, tokens], dim=1)[..., None] == ids[owners, None]
             repeats = is_same.to(fits) @ nearness[..., None]
             gains = (

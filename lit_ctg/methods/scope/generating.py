@@ -1,5 +1,6 @@
 """Generating with editors: one, or several at once."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from itertools import chain
@@ -10,9 +11,11 @@ from torch import Tensor, nn
 
 from lit_ctg.errors import UserError
 from lit_ctg.evaluation.options import Evaluation
+from lit_ctg.files import digest
 from lit_ctg.generation.api import ApiDrafter, check_api
 from lit_ctg.generation.backbone import batches
 from lit_ctg.generation.drafts import Drafter, LocalDrafter, Request
+from lit_ctg.generation.endpoint import Habits
 from lit_ctg.generation.loop import settle
 from lit_ctg.generation.rows import Prompt, Row, check_unicode
 from lit_ctg.generation.settings import ApiSettings
@@ -43,6 +46,7 @@ class Editing(Controller):
         self.reads_with.check_family()
         self.register_buffer("lexicon", torch.zeros(self.reads_with.config.vocab_size))
         self.partners: list[Editing] = []
+        self.habits: dict[str, Habits] = defaultdict(Habits)  # of each endpoint
 
     def join(self, others: Sequence[Any]) -> Self:
         for other in others:
@@ -114,7 +118,8 @@ class Editing(Controller):
     def describe(self, settings: Any) -> dict[str, Any]:
         unit = settings.attraction if settings.edits == "best" else settings.rounds
         rewards = [editor.reward.saved() for editor in (self, *self.partners) if editor.reward]
-        return {"absolute_strength": [unit * power for power in settings.powers], "rewards": rewards}
+        sent = {"api_sent": settings.sent()} if settings.api_url else {}
+        return {"absolute_strength": [unit * power for power in settings.powers], "rewards": rewards, **sent}
 
     def warm_up(self, settings: Any = None) -> None:
         """It spends nothing on an endpoint."""
@@ -127,7 +132,10 @@ class Editing(Controller):
     # Writing
 
     def drafter(self, settings: Any) -> Drafter:
-        return ApiDrafter(settings, self.usage) if settings.api_url else LocalDrafter(self.backbone)
+        if not settings.api_url:
+            return LocalDrafter(self.backbone)
+        habits = self.habits[digest(settings.api_url, settings.api_model, settings.api, settings.sent())]
+        return ApiDrafter(settings, lambda text: self.reads_with.split(text).texts, self.usage, habits)
 
     def write(self, rows: Sequence[Row], streaming: bool = False) -> Iterator[Row]:
         if not rows or not rows[0].settings.api_url:  # type: ignore[attr-defined]

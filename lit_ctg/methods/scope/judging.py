@@ -41,7 +41,7 @@ class EditJudge:
         if classify := self.classify:
             wholes = [(ids, -1) for ids, _ in sides[0] + sides[1]]
             scores += self._look_up(wholes, lambda keys: classify([list(ids) for ids, _ in keys]))
-        repeats = torch.stack([repetition(ids, self.is_real)[is_changed] for ids in (before, after)])
+        repeats = torch.stack([repetition(ids, self.is_real)[is_changed.cpu()] for ids in (before, after)])
         return differences(*(scores.view(2, -1).to(repeats) + self.repetition_weight * repeats))
 
     def _texts(self, ids: Tensor) -> list[tuple[int, ...]]:

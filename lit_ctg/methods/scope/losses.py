@@ -8,16 +8,16 @@ from lit_ctg.models.hardware import widened
 CLIP = 10
 
 
-def closeness(length: int, like: Tensor) -> Tensor:
-    """[L, L]: 1 / |i - t|, and zero at i = t."""
-    steps = torch.arange(length, device=like.device, dtype=torch.float64)
+def closeness(length: int) -> Tensor:
+    """[L, L]: 1 / |i - t|, and zero at i = t. On the CPU, as not every device has float64."""
+    steps = torch.arange(length, dtype=torch.float64)
     return (steps[:, None] - steps).abs().reciprocal().fill_diagonal_(0)
 
 
 def repetition(ids: Tensor, is_real: Tensor) -> Tensor:
     """[B, L]: r_t = -sum over the other equal tokens i of 1 / |i - t|. The paper's equation 9 misprints this."""
     is_same = (ids[:, :, None] == ids[:, None]) & is_real[:, None] & is_real[:, :, None]
-    return -(is_same * closeness(ids.shape[1], ids)).sum(dim=2)
+    return -(is_same.cpu() * closeness(ids.shape[1])).sum(dim=2)
 
 
 def differences(before: Tensor, after: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from lit_ctg.errors import UserError
 from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.generation.drafts import Request
+from lit_ctg.generation.endpoint import REFUSED
 from lit_ctg.generation.rows import Result
 from lit_ctg.methods.scope.data import Pairs, ScopeData
 from lit_ctg.methods.scope.generating import Editing
@@ -109,7 +110,7 @@ class ScoPE(Editing):
         size, reader, pairs, starts = self.generation.batch_size, self.reads_with, [], []
         for batch in (requests[at : at + size] for at in range(0, len(requests), size)):
             for request, draft in zip(batch, self.drafter(rows[0].settings).draft(batch), strict=True):
-                if draft.error and "refused" not in draft.error:
+                if draft.error and draft.error != REFUSED:
                     raise UserError(f"A pair failed. {draft.error.replace('--resume', '--ckpt_path last')}")
                 prefix, block = (reader.split(text).ids for text in (str(request.row.prompt.content), draft.text))
                 block = block[: self.longest_block + 1]
@@ -161,7 +162,7 @@ class ScoPE(Editing):
             gains = judge.gains(ids, edited)
             losses.append(weighted_likelihood(logits[is_changed], tokens[is_changed], gains))
             seen[f"changed_{number + 1}"] = is_changed.float().mean()
-            seen[f"gain_{number + 1}"] = gains.sum().float() / max(1, len(gains))
+            seen[f"gain_{number + 1}"] = gains.sum().float().to(self.device) / max(1, len(gains))
             ids = edited
         self.learnt = judge.learnt
         return torch.stack(losses).mean() / batch.is_real.sum(), seen

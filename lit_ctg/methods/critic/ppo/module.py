@@ -113,7 +113,8 @@ class PPO(Controller):
         """No top-p, top-k or ban, under which a token could have no probability in the backbone."""
         settings = Settings(
             max_new_tokens=self.generation.max_new_tokens,
-            chat=self.generation.chat,
+            **self.generation.model_dump(include={"chat", "chat_template_kwargs", "max_thinking_tokens"}),
+            model_defaults=False,
             temperature=self.fitting.temperature,
             top_p=1,
             num_samples=max(self.fitting.samples, math.ceil(at_least / len(prompts))),
