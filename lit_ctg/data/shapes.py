@@ -99,7 +99,7 @@ def _preference(row: Row, report: Report) -> Row:
         answers = [answer(side[len(shared) :]) for side in sides]
         if len(shared) > 1 and "prompt" in row:  # such a column holds one turn of several
             named, prompts = None, []
-    elif ANSWER_MARK in (shared := commonprefix(sides)):
+    elif ANSWER_MARK in (shared := commonprefix(sides)):  # noqa: RUF071  (texts, not paths)
         shared = shared[: shared.rindex(ANSWER_MARK) + len(ANSWER_MARK)]
         answers = [side[len(shared) :].removeprefix(" ") for side in sides]
     else:

@@ -39,7 +39,7 @@ def aim_of(reward: Reward | None, label: str | None) -> Aim:
 
 
 def fitted(options: Evaluation, aims: Sequence[Aim], rewards: Sequence[Reward], fluency: str) -> Evaluation:
-    """Fill in what the user left open. A judge that does not fit leaves the default metrics, and is otherwise refused."""
+    """Fill in what the user left open. A judge that does not fit is no default, and is refused if asked for."""
     judges = list(dict.fromkeys(aim.judge for aim in aims if aim.judge))
     sentiment = next((aim.label for aim in aims if aim.label), None)
     one_class = next((reward for reward in rewards[:1] if reward.is_one_class), None)
@@ -52,9 +52,10 @@ def fitted(options: Evaluation, aims: Sequence[Aim], rewards: Sequence[Reward], 
         "held_out_judge": is_sentiment or bool(options.judge_label) or options.judge != USUAL.judge,
     }
     steers_to = " and ".join(dict.fromkeys(aim.steers_to for aim in aims if aim.steers_to)) or "nothing that has a name"
+    other = next(iter(judges), "another metric")
     remedies = {
         "training_scorer": "Name a classifier with --scorer and --label, or choose another metric.",
-        "held_out_judge": f"Name a classifier with --judge and --judge_label, or choose {[*judges, 'another metric'][0]}.",
+        "held_out_judge": f"Name a classifier with --judge and --judge_label, or choose {other}.",
     }
     metrics = options.metrics
     if metrics == HEADLINE:

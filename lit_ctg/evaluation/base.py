@@ -100,7 +100,9 @@ class TextMetric(Metric):
 
     def compute(self) -> Tensor:
         sizes = dim_zero_cat(self.sizes).tolist()
-        stats = [part.numpy().view(np.float64) for part in dim_zero_cat(self.values).cpu().split(sizes)] if sizes else []
+        stats = (
+            [part.numpy().view(np.float64) for part in dim_zero_cat(self.values).cpu().split(sizes)] if sizes else []
+        )
         return torch.tensor(self.pool(stats) if stats else math.nan, dtype=torch.float64)
 
 

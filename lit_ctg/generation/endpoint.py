@@ -154,9 +154,8 @@ class Endpoint:
 
     def _answer(self, question: Question) -> Reply:
         """A limit that was spent on reasoning is raised by the allowance, once."""
-        limits: list[int | None] = [None]
-        if question.tokens:
-            limits = [question.tokens] * (not self.habits.thinks) + [question.tokens + self.thinking_tokens]
+        tokens = question.tokens
+        limits = [tokens] * (not self.habits.thinks) + [tokens and tokens + self.thinking_tokens]
         for limit in dict.fromkeys(limits):
             if not _is_starved(reply := self._send(question, limit)):
                 return reply

@@ -53,12 +53,16 @@ def _as_prompt(position: int, item: PromptLike, control: str | None) -> Prompt:
 
 def set_answer_aside(content: Any, columns: dict[str, Any]) -> Any:
     """A conversation that ends with the assistant's turn stops at the last user's, and the answer becomes a column."""
-    roles = [turn.get("role") if isinstance(turn, dict) else None for turn in content] if isinstance(content, list) else []
+    roles = (
+        [turn.get("role") if isinstance(turn, dict) else None for turn in content] if isinstance(content, list) else []
+    )
     if roles[-1:] != ["assistant"] or "user" not in roles or None in roles:
         return content
     end = len(roles) - roles[::-1].index("user")
     said = (turn.get("content") for turn in content[end:] if turn["role"] == "assistant")
-    columns["answer" if columns.get("reference") else "reference"] = "\n\n".join(text for text in said if isinstance(text, str))
+    columns["answer" if columns.get("reference") else "reference"] = "\n\n".join(
+        text for text in said if isinstance(text, str)
+    )
     return content[:end]
 
 

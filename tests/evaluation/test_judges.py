@@ -45,7 +45,9 @@ def test_a_chat_reward_model_reads_its_own_template(tmp_path):
     judge, turns = decoder_classifier(tmp_path, 0), [{"role": "user", "content": "what now"}]
     scorer = Scorer(Reward(classifier=judge.name, label="good"), lambda kind, name: kind(name))
     replies = [Result(0, 0, 0, prompt, None, "take a bus", "stop", chat=True) for prompt in ("what now", turns)]
-    ids = judge.tokenizer.apply_chat_template([*turns, {"role": "assistant", "content": "take a bus"}], return_tensors="pt")
+    ids = judge.tokenizer.apply_chat_template(
+        [*turns, {"role": "assistant", "content": "take a bus"}], return_tensors="pt"
+    )
     bad, good = judge.load()(**ids).logits[0].tolist()
     assert scorer(replies).tolist() == pytest.approx([good - bad] * 2, abs=1e-4)
 
@@ -64,7 +66,10 @@ def test_a_chats_plain_prompt_is_scored_as_its_messages_are(trained, models, tmp
 def test_texts_that_differ_only_beyond_the_context_are_told_apart(models):
     one, other = ("The film was good. " * 30 + ending * 30 for ending in ("A fine song. ", "12 + 7 = x; "))
     encoder = TextEncoder(models.encoder)
-    assert BertScore(encoder, 2).measure([(one, [one]), (one, [other])]) == [pytest.approx(1), pytest.approx(0.8, abs=0.19)]
+    assert BertScore(encoder, 2).measure([(one, [one]), (one, [other])]) == [
+        pytest.approx(1),
+        pytest.approx(0.8, abs=0.19),
+    ]
     assert encoder.embed([one])[0] @ encoder.embed([other])[0] < 0.999
     features = Mauve(TextEncoder(models.gpt2)).measure([[one], [other]])
     assert abs(features[0] - features[1]).max() > 0.01
@@ -113,7 +118,9 @@ def test_the_default_report_has_only_the_judges_that_fit(config, control, traine
 
 
 def test_tune_does_not_choose_a_domains_strength_by_sentiment(trained, tmp_path):
-    message = refusal("tune", "--ckpt_path", trained("scope/domain"), "--prompt=The", "--output", tmp_path / "out.jsonl")
+    message = refusal(
+        "tune", "--ckpt_path", trained("scope/domain"), "--prompt=The", "--output", tmp_path / "out.jsonl"
+    )
     assert "--scorer and --label" in message
     assert not (tmp_path / "out.jsonl").exists()
 

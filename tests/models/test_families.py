@@ -36,7 +36,10 @@ def test_a_family_trains_and_writes_the_stock_text(kind, models, reviews, tmp_pa
     backbone = LocalBackbone(folder)
     config = "baselines/fine-tuned-t5" if backbone.config.is_encoder_decoder else "critic/sentiment"
     small = {"model.backbone": folder, "trainer.max_epochs": 1, "trainer.limit_val_batches": 0}
-    command = ["fit", *tiny_recipe(config, models, reviews, run, **small | ({"data.prompts": 4} if "critic" in config else {}))]
+    command = [
+        "fit",
+        *tiny_recipe(config, models, reviews, run, **small | ({"data.prompts": 4} if "critic" in config else {})),
+    ]
     if kind in REFUSED:
         assert "cannot run as transformers does" in refusal(*command)
         return

@@ -139,7 +139,9 @@ def test_a_moved_run_finds_its_own_reward_and_a_moved_backbone_is_named(trained,
 
 
 def test_early_stopping_and_a_validation_interval_serve_every_stage(fit, tmp_path):
-    stopping = "--trainer.callbacks=[{class_path: EarlyStopping, init_args: {monitor: val/%s, min_delta: 99, patience: 1}}]"
+    stopping = (
+        "--trainer.callbacks=[{class_path: EarlyStopping, init_args: {monitor: val/%s, min_delta: 99, patience: 1}}]"
+    )
     command = fit(tmp_path / "run", **{"trainer.max_epochs": 5, "data.prompts": 12})
     command = [flag for flag in command if "limit_val" not in flag]
     assert "Did you mean val/loss?" in refusal(*command, stopping % "los")

@@ -1,0 +1,96 @@
+"""Every method on one device, in bfloat16 and float16, on random weights. `tools/gpu-check` runs it."""
+
+import argparse
+import logging
+import os
+import statistics
+import tempfile
+import time
+import traceback
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import transformers as tf
+
+import lit_ctg
+from lit_ctg.methods.critic.module import CriticControl
+from lit_ctg.models.hardware import default_device
+from tests import tiny
+from tests.helpers import randomised, tiny_recipe, write_rows
+
+METHODS = [
+    "critic/sentiment",
+    "critic/topic",
+    "critic/ppo",
+    "scope/sentiment",
+    "gspt_cvae/arxiv",
+    "lingconv/paraphrase",
+]
+METHODS += [f"baselines/{name}" for name in ("fudge", "dexperts", "gedi", "pplm")]
+PRECISIONS = {"bfloat16": "bf16-mixed", "float16": "16-mixed"}
+SIZES = {"n_embd": 768, "n_layer": 12, "n_head": 12, "vocab_size": 50257}  # GPT-2's
+TOKENS = 32
+
+
+def check(config, dtype, device, models, folder):
+    changes = {"trainer.accelerator": device, "trainer.devices": 1, "trainer.precision": PRECISIONS[dtype]}
+    flags = tiny_recipe(config, models, folder / "reviews.jsonl", folder / dtype / config, **changes)
+    options = dict(flag.removeprefix("--").split("=", 1) for flag in flags)
+    controller = lit_ctg.load(lit_ctg.fit(options.pop("config"), options), device=device, dtype=dtype)
+    control = "space" if config == "critic/topic" else None
+    results = controller.generate(["The film was good.", "The hotel was"], control, strength=[0, 1], min_new_tokens=2)
+    assert not [result.error for result in results if result.error], results
+
+
+def speed(device, dtype, batch, folder):
+    """Tokens a second, steered and by transformers' own `generate`."""
+    critic = randomised(CriticControl(str(folder)), std=0.02).place(device, dtype)
+    stock = tf.AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype)).to(device)
+    prompts = [f"The film number {at:03} was" for at in range(batch)]
+    inputs = tf.AutoTokenizer.from_pretrained(folder, pad_token=tiny.END, padding_side="left")
+    inputs = inputs(prompts, padding=True, return_tensors="pt").to(device)
+    length = {"max_new_tokens": TOKENS, "min_new_tokens": TOKENS, "top_p": 0.9, "top_k": 0}
+    sides = {
+        "steered": lambda: critic.generate(prompts, **length),
+        "plain": lambda: stock.generate(**inputs, do_sample=True, pad_token_id=0, **length).tolist(),
+    }
+    seconds = {name: [] for name in sides}
+    for _ in range(4):
+        for name, side in sides.items():
+            start = time.perf_counter()
+            side()
+            seconds[name].append(time.perf_counter() - start)
+    return {name: batch * TOKENS / statistics.median(times[1:]) for name, times in seconds.items()}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default=default_device())
+    device, failures = parser.parse_args().device, 0
+    logging.disable(logging.WARNING)
+    print(torch.cuda.get_device_name() if device == "cuda" else device)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        os.environ["LIT_CTG_CACHE"] = str(folder / "cache")
+        models = SimpleNamespace(**tiny.build(folder))
+        write_rows(folder / "reviews.jsonl", tiny.reviews(60)), write_rows(folder / "pairs.jsonl", tiny.pairs(40))
+        for config, dtype in ((config, dtype) for config in METHODS for dtype in PRECISIONS):
+            if config.startswith("lingconv") and dtype == "float16":  # T5 is refused in it
+                continue
+            try:
+                check(config, dtype, device, models, folder)
+                print(f"ok      {config} in {dtype}")
+            except Exception:
+                failures += 1
+                print(f"FAILED  {config} in {dtype}\n{traceback.format_exc()}")
+        tf.GPT2LMHeadModel(tf.GPT2Config(**SIZES, eos_token_id=0, bos_token_id=0)).save_pretrained(folder / "timed")
+        tiny.byte_level().save_pretrained(folder / "timed")
+        for batch in (1, 64 if device == "cuda" else 16):
+            rates = speed(device, "bfloat16", batch, folder / "timed")
+            print(f"batch {batch}: steered {rates['steered']:.0f} tokens/s, transformers' plain {rates['plain']:.0f}")
+    raise SystemExit(bool(failures))
+
+
+if __name__ == "__main__":
+    main()
