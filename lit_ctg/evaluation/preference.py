@@ -10,9 +10,9 @@ from typing import Any
 from lit_ctg.evaluation.base import TextMetric
 from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.evaluation.references import references_of
-from lit_ctg.files import cache_folder, digest
 from lit_ctg.generation.endpoint import Endpoint, Habits, Question, check_endpoint
 from lit_ctg.generation.rows import Result
+from lit_ctg.migrations import former_verdicts
 
 log = logging.getLogger(__name__)
 INSTRUCTION = (
@@ -55,10 +55,8 @@ class Preference(TextMetric):
             for prompt, ours, rival in inputs
             for a, b in ((ours, rival), (rival, ours))
         ]
-        # Release 0.2 kept its verdicts apart from other replies.
-        paths = {question: cache_folder() / "verdicts" / digest(self.settings(), question) for question in questions}
-        found = {question: float(path.read_text()) for question, path in paths.items() if path.exists()}
-        found |= self._ask([question for question in paths if question not in found])
+        found = former_verdicts(self.settings(), questions)
+        found |= self._ask([question for question in dict.fromkeys(questions) if question not in found])
         wins = [found[question] for question in questions]
         return [(first + 1 - second) / 2 for first, second in zip(wins[::2], wins[1::2], strict=True)]
 

@@ -3,14 +3,15 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from lit_ctg.errors import UserError
 from lit_ctg.files import digest
 from lit_ctg.generation.drafts import Draft, Request
-from lit_ctg.generation.endpoint import NO_ANSWER, Endpoint, Habits, Question, Reply, check_endpoint
+from lit_ctg.generation.endpoint import NO_ANSWER, Endpoint, Habits, Question, check_endpoint
+from lit_ctg.generation.replies import Reply
 from lit_ctg.generation.rows import Messages, as_turns, with_system
 from lit_ctg.generation.settings import ApiSettings
+from lit_ctg.migrations import former_reply_key
 
 CONTINUE = "You complete texts. Write what comes next in the given text, and nothing else. Write 128 tokens or more."
 BEGIN = "Write a long text that begins: {}"
@@ -92,18 +93,9 @@ class ApiDrafter:
         is_chat = settings.api == "chat"
         content = conversation(request, settings) if is_chat else f"{cue}{row.prompt.content}{request.text}"
         draw = row.settings.seed, str(row.prompt.id), row.sample, request.draw
-        seed = {"seed": int(digest(*draw), 16) % 2**31}
-        former = self._former_key(content, request.tokens, seed, draw)
-        return Question(content, request.tokens, settings.sent(), seed, draw, former)
-
-    def _former_key(self, content: Any, tokens: int, seed: dict[str, int], draw: tuple[Any, ...]) -> str | None:
-        """Release 0.2 sent these fields and no others. What was paid for then still serves the same command."""
-        settings = self.settings
-        if settings.api_extra or settings.sent().keys() - {"temperature", "top_p"}:
-            return None
-        names = ("messages", "max_completion_tokens") if settings.api == "chat" else ("prompt", "max_tokens")
-        body = {"model": settings.api_model, "temperature": settings.temperature, "top_p": settings.top_p, **seed}
-        return digest(settings.api_url, body | dict(zip(names, (content, tokens), strict=True)), *draw)
+        seed = int(digest(*draw), 16) % 2**31
+        former = former_reply_key(settings, content, request.tokens, seed, draw)
+        return Question(content, request.tokens, settings.sent(), {"seed": seed}, draw, former)
 
     def _draft(self, request: Request, reply: Reply) -> Draft:
         settings, content, text = self.settings, request.row.prompt.content, reply.text

@@ -11,21 +11,20 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import urlsplit
 
 from lit_ctg.errors import UserError, first_line, require
 from lit_ctg.files import cache_folder, digest, write_text
+from lit_ctg.generation.replies import REFUSED, Reply, error_message, failure, reply_in, without_thoughts
 from lit_ctg.generation.rows import Messages
 
 log = logging.getLogger(__name__)
-REFUSED = "The endpoint's model refused this text."
 NO_ANSWER = "The endpoint's model reasoned and then wrote nothing. Run again, or turn its reasoning off."
 BUDGET_SPENT = "The API budget is spent. Raise it and run again with --resume; what was paid for is cached."
 FATAL, REJECTED = (401, 402, 403, 404), (400, 422)
 OWN_FIELDS = ("model", "messages", "prompt", "stream", "n", "max_tokens", "max_completion_tokens")
 PROBE, PROBE_TOKENS = [{"role": "user", "content": "Reply with the word OK."}], 512
-OPENS, CLOSES = (rf"(?:<{slash}(?:think|thinking|thought)>|\[{slash}THINK\])" for slash in ("", "/"))
 
 
 @dataclass
@@ -36,13 +35,6 @@ class Question:
     wished: Mapping[str, Any] = field(default_factory=dict)  # our own, which a server that rejects them is spared
     draw: Any = None  # questions that differ only in this are cached apart
     former: str | None = None  # the key under which release 0.2 cached its reply
-
-
-class Reply(NamedTuple):
-    text: str  # with no thoughts, once it leaves the client
-    finish_reason: str  # stop, length or error
-    error: str | None = None
-    has_thought: bool = False
 
 
 @dataclass
@@ -137,7 +129,7 @@ class Endpoint:
         if not (question.former and (path := _entry(question.former)).exists()):
             return None
         reply = self._without_thoughts(Reply(*json.loads(path.read_bytes())))
-        if _is_starved(reply):
+        if reply.is_starved:
             return None
         self._count(cached_requests=1)
         return reply
@@ -157,7 +149,7 @@ class Endpoint:
         tokens = question.tokens
         limits = [tokens] * (not self.habits.thinks) + [tokens and tokens + self.thinking_tokens]
         for limit in dict.fromkeys(limits):
-            if not _is_starved(reply := self._send(question, limit)):
+            if not (reply := self._send(question, limit)).is_starved:
                 return reply
         if reply.text.strip():
             return reply
@@ -166,12 +158,12 @@ class Endpoint:
             "The reply reached its token limit with no new text, as when a model reasons at length. "
             f"{remedy} its reasoning effort with --{self.prefix}extra."
         )
-        return _failure(cut_off if reply.finish_reason == "length" else NO_ANSWER)
+        return failure(cut_off if reply.finish_reason == "length" else NO_ANSWER)
 
     def _send(self, question: Question, limit: int | None) -> Reply:
         openai, is_chat = require("openai", "api"), not isinstance(question.content, str)
         if not self._reserve():
-            return _failure(BUDGET_SPENT)
+            return failure(BUDGET_SPENT)
         while True:
             wished = {name: value for name, value in question.wished.items() if name not in self.habits.rejects}
             body = {"model": self.model, "messages" if is_chat else "prompt": question.content, **wished}
@@ -183,25 +175,25 @@ class Endpoint:
                 self._count(**{f"requests_without_{name}": 1 for name in question.wished if name not in body})
                 return self._without_thoughts(self._read(answer, body, limit))
             except openai.APITimeoutError:
-                return _failure(f"The endpoint timed out. Raise --{self.prefix}timeout, and run again with --resume.")
+                return failure(f"The endpoint timed out. Raise --{self.prefix}timeout, and run again with --resume.")
             except openai.APIConnectionError as error:
                 raise self._unusable(first_line(error)) from None
             except openai.APIStatusError as error:
                 if reply := self._after_error(error.status_code, error.body, question, body):
                     return reply
             except (AttributeError, LookupError, TypeError, ValueError):
-                return _failure(f"The endpoint's reply is not in OpenAI's format. Check --{self.prefix}url.")
+                return failure(f"The endpoint's reply is not in OpenAI's format. Check --{self.prefix}url.")
 
     def _after_error(self, status: int, error: Any, question: Question, body: dict[str, Any]) -> Reply | None:
         """None where the request should be sent again in another form."""
-        said, reason = _message(error), f"Error {status}: {self._shown(error)}"
+        said, reason = error_message(error), f"Error {status}: {self._shown(error)}"
         if status in FATAL:
             raise self._unusable(reason)
         if status not in REJECTED:
-            return _failure(f"The endpoint failed. {reason}")
+            return failure(f"The endpoint failed. {reason}")
         details = error if isinstance(error, dict) else {}
         if details.get("code") in ("content_filter", "content_policy_violation"):
-            return _failure(REFUSED)
+            return failure(REFUSED)
         if "output limit was reached" in said:  # OpenAI's answer when reasoning leaves no room
             return Reply("", "length", has_thought=True)
         named = {name for name in body if re.search(rf"\b{re.escape(name)}\b", f"{details.get('param')} {said}")}
@@ -215,49 +207,30 @@ class Endpoint:
         elif theirs := sorted(named & question.chosen.keys()):
             raise UserError(f"{self.url} rejects {' with '.join(theirs)}. Leave it out, or change it. {reason}")
         elif self.habits.thinks and question.tokens and re.search(r"max_\w*tokens|context", said):
-            return _failure(f"The endpoint failed. Try a lower --{self.prefix}thinking_tokens. {reason}")
+            return failure(f"The endpoint failed. Try a lower --{self.prefix}thinking_tokens. {reason}")
         else:
-            return _failure(f"The endpoint failed. {reason}")
+            return failure(f"The endpoint failed. {reason}")
         return None
 
     def _read(self, answer: Any, body: dict[str, Any], limit: int | None) -> Reply:
         if answer.get("error"):  # a gateway may pass on a failure with status 200
-            return _failure(f"The endpoint failed. {self._shown(answer)}")
+            return failure(f"The endpoint failed. {self._shown(answer)}")
         # An endpoint that does not count is charged the most that it could have used.
         used = answer.get("usage") or {"prompt_tokens": len(json.dumps(body).encode()), "completion_tokens": limit}
         read, written, total = (used.get(f"{name}_tokens") or 0 for name in ("prompt", "completion", "total"))
         self._count(prompt_tokens=read, generated_tokens=max(written, total - read))
-        choice = answer["choices"][0]
-        message = choice.get("message") or {} if "messages" in body else {"content": choice["text"]}
-        finish = str(choice.get("finish_reason"))
-        if finish.startswith(("content_filter", "refusal")) or message.get("refusal"):
-            return _failure(REFUSED)
-        if finish in ("error", "abort"):
-            return _failure("The endpoint broke off its reply. Run again with --resume.")
-        content = message.get("content") or ""
-        parts = [{"text": content}] if isinstance(content, str) else content
-        text = "".join(part["text"] for part in parts if part.get("type", "text") == "text")
-        signs = (
-            message.get("reasoning_content") or message.get("reasoning"),
-            any(part.get("type") == "thinking" for part in parts),
-            (used.get("completion_tokens_details") or {}).get("reasoning_tokens"),
-            read and total > read + written,  # Gemini counts its thoughts in the total alone
-        )
-        text = text.encode(errors="ignore").decode()
-        if finish == "length":
-            return Reply(text.rstrip("\ufffd"), "length", None, any(signs))  # it may be cut off inside a character
-        return Reply(text, "stop", None, any(signs))
+        reasoned = (used.get("completion_tokens_details") or {}).get("reasoning_tokens")
+        uncounted = read and total > read + written  # Gemini counts its thoughts in the total alone
+        return reply_in(answer["choices"][0], "messages" in body, bool(reasoned or uncounted))
 
     def _without_thoughts(self, reply: Reply) -> Reply:
-        text, spans = re.subn(rf"(?:\A\s*)?{OPENS}.*?(?:{CLOSES}\n*|\Z)", "", reply.text, flags=re.S)
-        *unopened, text = re.split(rf"{CLOSES}\n*", text)
-        habits, has_thought = self.habits, bool(reply.has_thought or spans or unopened)
+        reply, was_unopened = without_thoughts(reply)
         with self._lock:
-            habits.thinks |= has_thought
-            habits.begins_in_thought |= bool(unopened)
-        if habits.begins_in_thought and reply.finish_reason == "length" and not has_thought:
-            text, has_thought = "", True
-        return reply._replace(text=text, has_thought=has_thought)
+            self.habits.thinks |= reply.has_thought
+            self.habits.begins_in_thought |= was_unopened
+        if self.habits.begins_in_thought and reply.finish_reason == "length" and not reply.has_thought:
+            return reply._replace(text="", has_thought=True)
+        return reply
 
     def _reserve(self) -> bool:
         with self._lock:
@@ -274,7 +247,7 @@ class Endpoint:
 
     def _shown(self, error: Any) -> str:
         """Some servers quote the key that they refuse."""
-        said = _message(error)
+        said = error_message(error)
         return " ".join((said.replace(self._key, "[key]") if self._key else said).split())[:300]
 
     def _unusable(self, reason: str) -> UserError:
@@ -284,23 +257,3 @@ class Endpoint:
 
 def _entry(key: str) -> Path:
     return cache_folder() / "api" / key[:2] / f"{key}.json"
-
-
-def _failure(reason: str) -> Reply:
-    return Reply("", "error", reason)
-
-
-def _is_starved(reply: Reply) -> bool:
-    """Whether reasoning may have taken the room that the answer needed."""
-    if reply.finish_reason == "length":
-        return reply.has_thought or not reply.text
-    return reply.has_thought and not (reply.error or reply.text.strip())
-
-
-def _message(error: Any) -> str:
-    """A server's own words, without the echo of the request that some add. Gemini's come in a list."""
-    if isinstance(error, list):
-        return " ".join(map(_message, error))
-    if isinstance(error, dict):
-        return _message([error[name] for name in ("error", "message", "detail", "loc", "msg") if error.get(name)])
-    return str(error or "")

@@ -4,7 +4,6 @@ import json
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
-from pydantic_core import from_json
 
 from lit_ctg.errors import UserError
 from lit_ctg.options import Options
@@ -77,7 +76,7 @@ class Settings(Options):
     @field_validator("chat_template_kwargs", mode="before")
     @classmethod
     def _parsed(cls, value: Any) -> Any:
-        return from_json(value) if isinstance(value, str) else value
+        return json_object(value)
 
     @field_validator("stop")
     @classmethod

@@ -11,9 +11,12 @@ EXPORTED = "lit_ctg.safetensors"  # an export holds it beside the stock model
 PREFIX = "files-"
 
 
-def folder_revision(folder: Path, with_export: bool = False) -> str:
-    files = (path for pattern in MODEL_FILES for path in sorted(folder.glob(pattern)))
-    return PREFIX + digest_files(path for path in files if with_export or path.name != EXPORTED)
+def model_files(folder: Path) -> list[Path]:
+    return [path for pattern in MODEL_FILES for path in sorted(folder.glob(pattern))]
+
+
+def folder_revision(folder: Path) -> str:
+    return PREFIX + digest_files(path for path in model_files(folder) if path.name != EXPORTED)
 
 
 def is_runs_model(name: str) -> bool:

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from transformers.utils import cached_file
 
 from lit_ctg.errors import UserError, first_line, require
+from lit_ctg.migrations import former_revision
 from lit_ctg.models.folders import PREFIX, folder_revision
 from lit_ctg.models.frozen import speed_up, widen_attention
 from lit_ctg.models.hardware import Placement
@@ -67,9 +68,8 @@ class Pretrained:
         return self._matches(revision, self.revision)
 
     def _matches(self, revision: str, found: str) -> bool:
-        """An export's folder may have been pinned with the export's own weights counted in."""
         folder = Path(self.name)
-        return revision == found or (folder.is_dir() and revision == folder_revision(folder, with_export=True))
+        return revision == found or (folder.is_dir() and revision == former_revision(folder))
 
     def _file(self, name: str, revision: str | None) -> str | None:
         return cached_file(self.name, name, revision=revision, _raise_exceptions_for_missing_entries=False)

@@ -25,7 +25,8 @@ Value = TypeVar("Value")
 LULL, PATIENCE, TURN, MOST_BATCHES = 0.04, 0.4, 0.05, 4
 SEND_EVERY = 0.25  # seconds between a text's pieces, whose sending takes time from the model
 STRONGEST = 10
-SERVERS_OWN = {"batch_size", "strength_unit", *ApiSettings.own_fields()}  # so a request cannot name an address or a key
+# A request cannot name an address or a key, or lift a limit.
+SERVERS_OWN = {"batch_size", "strength_unit", "max_thinking_tokens", *ApiSettings.own_fields()}
 
 
 @dataclass

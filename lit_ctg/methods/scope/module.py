@@ -9,7 +9,7 @@ from torch import Tensor
 from lit_ctg.errors import UserError
 from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.generation.drafts import Request
-from lit_ctg.generation.endpoint import REFUSED
+from lit_ctg.generation.replies import REFUSED
 from lit_ctg.generation.rows import Result
 from lit_ctg.methods.scope.data import Pairs, ScopeData
 from lit_ctg.methods.scope.generating import Editing
