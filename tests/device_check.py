@@ -35,6 +35,8 @@ TOKENS = 32
 
 def check(config, dtype, device, models, folder):
     changes = {"trainer.accelerator": device, "trainer.devices": 1, "trainer.precision": PRECISIONS[dtype]}
+    if (device, dtype) == ("cpu", "float16"):  # Lightning would turn to bfloat16
+        changes |= {"trainer.precision": "null", "trainer.plugins": "tests.helpers.HalfOnCpu"}
     flags = tiny_recipe(config, models, folder / "reviews.jsonl", folder / dtype / config, **changes)
     options = dict(flag.removeprefix("--").split("=", 1) for flag in flags)
     controller = lit_ctg.load(lit_ctg.fit(options.pop("config"), options), device=device, dtype=dtype)

@@ -17,25 +17,31 @@ ENTAILED = "entailment vs contradiction"
 BATCH_TOKENS = 2048
 
 
+class Rendered(str):
+    """A conversation in a chat template, which has written its special tokens already."""
+
+
 class Classifier(Pretrained):
     auto_class = transformers.AutoModelForSequenceClassification
 
     def read(self, result: Result, view: str) -> str:
         """A result's `text`, or its `whole`. A chat reward model reads a whole conversation in its own template."""
         turns = result.conversation if view == "whole" and self.tokenizer.chat_template else None
-        if not turns:
-            return getattr(result, view)
-        text, added = self.render(turns, {}, is_open=False), self.tokenizer.encode("")
-        # The tokenizer adds its start token again.
-        return text.removeprefix(self.tokenizer.bos_token) if added[:1] == [self.tokenizer.bos_token_id] else text
+        return Rendered(self.render(turns, {}, is_open=False)) if turns else getattr(result, view)
 
     def logits(self, texts: Sequence[str], hypotheses: Sequence[str] | None = None) -> Tensor:
         """[N, labels]. A text beyond the context is read in consecutive windows, averaged by their lengths."""
         if not texts:
             return torch.empty(0, self.config.num_labels)
+        is_rendered = torch.tensor([isinstance(text, Rendered) for text in texts])
+        if is_rendered.any() != is_rendered.all():
+            order = is_rendered.argsort(stable=True)
+            kinds = order.tensor_split([int((~is_rendered).sum())])
+            return torch.cat([self.logits([texts[at] for at in kind]) for kind in kinds])[order.argsort()]
         windows = self.tokenizer(
             list(texts),
             None if hypotheses is None else list(hypotheses),
+            add_special_tokens=not is_rendered.any(),
             truncation="only_first",
             max_length=self.window,
             return_overflowing_tokens=True,

@@ -58,11 +58,12 @@ def fit(
         if was_occupied := is_occupied(root):
             held.enter_context(owning(root))
         steps = _checked_plan(stages, ckpt_path, init_from)
+        check_login(stages)
         if not was_occupied:  # only now, so that a mistake leaves no folder behind
+            stages[0].trainer()
             held.enter_context(owning(root))
             if is_occupied(root):
                 raise UserError(in_use(root))
-        check_login(stages)
         config = dump(stages, with_root=False)
         for number, step in enumerate(steps, start=1):
             note = NOTES.get(step.action, "").format(step.reason)

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 import yaml
-from jsonargparse import ArgumentError, ArgumentParser, Namespace
+from jsonargparse import ArgumentError, ArgumentParser, DefaultHelpFormatter, Namespace
 from lightning.pytorch import Callback, Trainer, seed_everything
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
@@ -286,9 +286,16 @@ def _has(keys: set[str], key: str) -> bool:
     return key in keys or (key.startswith("trainer.") and ".".join(key.split(".")[:2]) in keys)
 
 
+class _Plain(DefaultHelpFormatter):
+    def _get_type_str(self, action: Any) -> str | None:
+        """An option's bounds are left to its error message."""
+        shown = super()._get_type_str(action)
+        return shown and re.sub(r"Annotated\[(.*?)(, \w+\([^()]*\))+\]", r"\1", shown)
+
+
 def print_help(recipe: Recipe, section: str) -> None:
     class_path = recipe.stages[-1].get(section, {}).get("class_path")
-    parser = ArgumentParser(usage=f"lit-ctg fit --{section}.OPTION VALUE", add_help=False)
+    parser = ArgumentParser(usage=f"lit-ctg fit --{section}.OPTION VALUE", add_help=False, formatter_class=_Plain)
     owner = (
         resolve_name(class_path) if class_path else {"checkpoint": Saving, "tracking": Tracking}.get(section, Trainer)
     )

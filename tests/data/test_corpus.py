@@ -1,3 +1,4 @@
+import errno
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -90,10 +91,10 @@ def test_concurrent_readers_prepare_once_and_a_failed_write_leaves_nothing(tmp_p
 
     def failing(blocks):
         yield next(blocks)
-        raise OSError("No space left on device")
+        raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(corpus_module, "_write", lambda path, kind, blocks: write(path, kind, failing(blocks)))
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(UserError, match="No space"):
         len(corpus_of(path))
     monkeypatch.setattr(corpus_module, "_write", lambda *args: writes.append(write(*args)))
     with ThreadPoolExecutor(4) as pool:

@@ -43,19 +43,21 @@ def test_a_decoder_classifier_scores_a_text_in_a_batch_as_transformers_does_alon
 
 def test_a_chat_reward_model_reads_its_own_template(tmp_path):
     judge, turns = decoder_classifier(tmp_path, 0), [{"role": "user", "content": "what now"}]
-    scorer = Scorer(Reward(classifier=judge.name, label="good"), lambda kind, name: kind(name))
+    scorer = Scorer(Reward(classifier=judge.name, label="good", reads="whole"), lambda kind, name: kind(name))
     replies = [Result(0, 0, 0, prompt, None, "take a bus", "stop", chat=True) for prompt in ("what now", turns)]
     ids = judge.tokenizer.apply_chat_template(
         [*turns, {"role": "assistant", "content": "take a bus"}], return_tensors="pt"
     )
     bad, good = judge.load()(**ids).logits[0].tolist()
-    assert scorer(replies).tolist() == pytest.approx([good - bad] * 2, abs=1e-4)
+    plain = Result(0, 0, 0, "The", None, " film", "stop")
+    expected = [good - bad, float(judge.log_odds(["The film"], "good")), good - bad]
+    assert scorer([replies[0], plain, replies[1]]).tolist() == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_chats_plain_prompt_is_scored_as_its_messages_are(trained, models, tmp_path):
     critic, scores = lit_ctg.load(trained("critic/chat")), []
     for name, prompt in {"plain": "What now?", "turns": [{"role": "user", "content": "What now?"}]}.items():
-        (result,) = critic.generate_to(tmp_path / f"{name}.jsonl", [prompt])
+        (result,) = critic.generate_to(tmp_path / f"{name}.jsonl", [prompt], max_new_tokens=40, temperature=100)
         assert result.whole == f"What now?\n{result.text}"
         found = lit_ctg.evaluate(tmp_path / f"{name}.jsonl", metrics=["perplexity"], perplexity_model=models.gpt2)
         scores.append(found[name]["perplexity"]["value"])
@@ -129,7 +131,7 @@ def test_lingconv_requests_in_one_batch_keep_their_own_seeds(trained):
     module = lit_ctg.load(trained("lingconv/paraphrase"), dtype="float64")
 
     def traces(*batches):
-        options = {"level": "simpler", "candidates": 6, "faithful": False}
+        options = {"level": "simpler", "candidates": 6, "candidate_temperature": 100, "faithful": False}
         rows = [[module.rows("The film was good.", seed=seed, **options)[0] for seed in seeds] for seeds in batches]
         written = [row for batch in rows for row in module.write(batch)]
         return [{entry["text"] for entry in row.notes["sentences"][0]["trace"]} for row in written]

@@ -77,7 +77,6 @@ def constant(texts):
         ({"function": f"{__name__}.too_few"}, "1 numbers for 2 texts"),
         ({"function": f"{__name__}.constant"}, "same reward"),
         ({"function": "no_such_module.score"}, "Cannot import"),
-        ({"plus": '[{"words": ["zebra"]}]'}, "same reward from the word list"),
         ({"words": "[a]", "description": "It is."}, "both description and words"),
         ({"description": "It is {control}."}, "{control}"),
     ],
@@ -86,6 +85,15 @@ def test_a_bad_reward_stops_the_run_with_the_cause(config, reward, cause, models
     options = {f"model.reward.{key}": value for key, value in reward.items()}
     assert cause in refusal("fit", *tiny_recipe(config, models, reviews, tmp_path, **options))
     assert not list(tmp_path.rglob("*.ckpt"))
+
+
+@pytest.mark.parametrize("config", ["critic/sentiment", "critic/ppo"])
+def test_a_penalty_that_no_rollout_has_earned_yet_does_not_stop_the_run(config, models, reviews, tmp_path, capsys):
+    options = {"model.reward.plus": '[{"words": ["zebra"], "weight": -1}]', "data.shard_size": 20}
+    options = options if config == "critic/sentiment" else {"model.reward.plus": options["model.reward.plus"]}
+    cli("fit", *tiny_recipe(config, models, reviews, tmp_path, **options))
+    assert "same reward from the word list" in capsys.readouterr().err
+    assert (tmp_path / "checkpoints/last.ckpt").exists()
 
 
 def test_a_saved_function_runs_only_when_the_user_names_it(models, reviews, tmp_path):
