@@ -57,9 +57,6 @@ def main(args: list[str] | None = None) -> None:
     log.handlers, log.propagate = [logging.StreamHandler()], False
     log.handlers[0].setFormatter(PrintableFormatter())
     log.setLevel(logging.INFO)
-    # An idle OpenMP thread spins for milliseconds, on a core that its own partner may be waiting for.
-    if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     try:
         if command not in (known := commands()):
             raise unknown("command", command, known)

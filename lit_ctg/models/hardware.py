@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from lit_ctg.errors import UserError, first_line, unknown
+from lit_ctg.models.cores import sharing
 from lit_ctg.options import DTYPES
 
 
@@ -74,5 +75,6 @@ def widened(tensor: torch.Tensor) -> torch.Tensor:
 @contextmanager
 def inference() -> Iterator[None]:
     """No gradients, and no autocast from a trainer: a frozen model runs in its own precision."""
+    sharing.adjust()
     with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
         yield

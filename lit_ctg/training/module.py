@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from lit_ctg.data.loaders import run_seed
 from lit_ctg.errors import UserError
 from lit_ctg.files import digest
+from lit_ctg.models.cores import sharing
 from lit_ctg.models.folders import folder_revision, is_runs_model, strings_in
 from lit_ctg.models.hardware import Placement
 from lit_ctg.models.pretrained import Pretrained
@@ -132,6 +133,7 @@ class BaseModule(LightningModule):
         return run_seed()
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        sharing.adjust()
         # Lightning does not checkpoint random state. Deriving it from the step makes resuming exact.
         position = (self.global_step, batch_idx % self.trainer.accumulate_grad_batches, self.global_rank)
         torch.manual_seed(int(digest(self.seed, *position)[:15], 16))
