@@ -1,4 +1,4 @@
-"""All that reads what an earlier release stored: checkpoints, runs and paid replies."""
+"""Reading what an earlier release stored under other keys: pinned folders, paid replies and verdicts."""
 
 from collections.abc import Iterable
 from pathlib import Path

@@ -81,10 +81,7 @@ class Evaluation(Options):
     criterion: str = "the better one: more fluent, and a more natural continuation"
     """Completes "Decide which continuation is", as in `more positive`."""
 
-    @field_validator("judge_extra", mode="before")
-    @classmethod
-    def _parsed_extra(cls, value: Any) -> Any:
-        return json_object(value)
+    _parsed_extra = field_validator("judge_extra", mode="before")(json_object)
 
     @field_validator("metrics", "topics", mode="before")
     @classmethod

@@ -23,6 +23,14 @@ OPERATIONAL = (
 SENT = ("temperature", "top_p")
 
 
+def json_object(value: Any) -> Any:
+    """An option that the shell gives as JSON."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        raise ValueError("""Give a JSON object, such as '{"reasoning_effort": "low"}'""") from None
+
+
 class Settings(Options):
     """How to generate. A method subclasses this in its own `settings.py` to add options."""
 
@@ -73,10 +81,7 @@ class Settings(Options):
     def _listed(cls, value: Any) -> Any:
         return value if isinstance(value, list | tuple) else [value]
 
-    @field_validator("chat_template_kwargs", mode="before")
-    @classmethod
-    def _parsed(cls, value: Any) -> Any:
-        return json_object(value)
+    _parsed = field_validator("chat_template_kwargs", mode="before")(json_object)
 
     @field_validator("stop")
     @classmethod
@@ -104,14 +109,6 @@ class MixSettings(Settings):
         if self.mix and len(self.mix) != count:
             raise UserError(f"--mix has {len(self.mix)} numbers for {count} checkpoints. Give one for each.")
         return self.mix or [1.0] * count
-
-
-def json_object(value: Any) -> Any:
-    """An option that the shell gives as JSON."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except ValueError:
-        raise ValueError("""Give a JSON object, such as '{"reasoning_effort": "low"}'""") from None
 
 
 class ApiSettings(Settings):
@@ -161,10 +158,7 @@ class ApiSettings(Settings):
         """The user's own fields of a request. Providers reject options that others take, so no default is sent."""
         return self.model_dump(mode="json", include=set(self._chosen), exclude_none=True) | (self.api_extra or {})
 
-    @field_validator("api_extra", mode="before")
-    @classmethod
-    def _parsed_extra(cls, value: Any) -> Any:
-        return json_object(value)
+    _parsed_extra = field_validator("api_extra", mode="before")(json_object)
 
     @model_validator(mode="before")
     @classmethod

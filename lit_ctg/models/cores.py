@@ -30,7 +30,9 @@ class CoreSharing:
         """A thread count that the user or a launcher has set is kept."""
         if (seconds := time.monotonic() - self.since) > INTERVAL and "OMP_NUM_THREADS" not in os.environ:
             before, self.spent, self.since = self.spent, self._spent_by_others(), self.since + seconds
-            torch.set_num_threads(threads_for(len(self.cores), (self.spent - before) / seconds, self.most))
+            threads = threads_for(len(self.cores), (self.spent - before) / seconds, self.most)
+            if threads != torch.get_num_threads():
+                torch.set_num_threads(threads)
 
     def _spent_by_others(self) -> float:
         times = (times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in self.cores)

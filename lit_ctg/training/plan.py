@@ -23,7 +23,7 @@ DECODING = ("model.generation.", "model.evaluation.", "data.eval_prompts")
 LIMITS = ("max_steps", "max_epochs", "min_steps", "min_epochs", "max_time")
 ADJUSTABLE = (*DECODING, *(f"trainer.{name}" for name in LIMITS))
 ROLLOUT_OPTIONS = tuple(f"model.generation.{name}" for name in ("max_new_tokens", "chat", "max_thinking_tokens"))
-OPEN_MAPPINGS = ("chat_template_kwargs", "api_extra", "logit_bias")  # each is one option, as its keys come and go
+OPEN_MAPPINGS = ("chat_template_kwargs", "api_extra")  # each is one option, as its keys come and go
 # The trainer's options that shape the weights. The rest are hardware and logging.
 SHAPING = (
     "accumulate_grad_batches",

@@ -83,9 +83,8 @@ def read_yaml(name: str) -> Any:
 
 def _read(name: str) -> Config:
     config, path = _checked(read_yaml(name), (*SECTIONS, "stages", "init_from"), name), find_config(name)
-    if path.name == "config.yaml" and any(path.parent.glob("stages/*/stage.json")) | any(
-        path.parent.glob("*/last.ckpt")
-    ):
+    signs_of_a_run = (file for pattern in ("stages/*/stage.json", "*/last.ckpt") for file in path.parent.glob(pattern))
+    if path.name == "config.yaml" and any(signs_of_a_run):
         # A run's own config stands for the folder that it lies in, wherever that was when it was written.
         for stage in config.get("stages") or []:
             (stage.get("trainer") or {}).pop("default_root_dir", None)
