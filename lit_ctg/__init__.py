@@ -13,7 +13,7 @@ from lit_ctg.errors import UserError
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
 
-    from lit_ctg.training.controller import Controller
+    from lit_ctg.generation.generator import TextGenerator
 
     Paths = str | Path | Sequence[str | Path]
 
@@ -35,14 +35,14 @@ def fit(
     return run.fit(Recipe.read(list(map(str, _listed(config))), options), resumed, start)
 
 
-def load(path: Paths, *, device: str = "auto", dtype: str = "float32", **options: Any) -> Controller:
+def load(path: Paths, *, device: str = "auto", dtype: str = "float32", **options: Any) -> TextGenerator[Any]:
     """Open a checkpoint, a run, an export or its name on Hugging Face; or several, which then steer together.
 
     `options` replace the modules' saved arguments.
     """
-    from lit_ctg.training.checkpoints import load_controller
+    from lit_ctg.checkpoints import load_generator
 
-    return load_controller(_listed(path), **options).place(device, dtype)
+    return load_generator(_listed(path), **options).place(device, dtype)
 
 
 def export(path: str | Path, output: str | Path, **options: Any) -> None:

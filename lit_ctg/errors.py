@@ -12,6 +12,10 @@ class UserError(ValueError):
     """Bad input. The message names the cause and the remedy."""
 
 
+class TooLongError(UserError):
+    """A prompt and its new tokens exceed the model's context."""
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     """The error for a name that does not exist, with the nearest one that does."""
     known = sorted(known)

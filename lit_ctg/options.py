@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from lit_ctg.errors import UserError, unknown
 from lit_ctg.plugins import STORED
 
-DTYPES = ("float32", "bfloat16", "float16", "float64", "int8")
+DTYPES = ("float32", "bfloat16", "float16", "float64")
 
 
 class Options(BaseModel):

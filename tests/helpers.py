@@ -7,6 +7,8 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +16,8 @@ from lightning.pytorch import Callback
 from lightning.pytorch.plugins import MixedPrecision
 
 from lit_ctg.cli.main import main
+from lit_ctg.engine.sampler import Sampler
+from lit_ctg.generation.rows import Prompt, Row
 from lit_ctg.training import processes
 
 processes.PRELOADED.append("tests.preloaded")
@@ -150,6 +154,39 @@ def randomised(module, seed=0, std=0.3):
         if parameter.requires_grad:
             torch.nn.init.normal_(parameter, std=std)
     return module.eval().place("cpu", "float64")
+
+
+def scores_along(module, rows, pick, steps=None):
+    """Each row's log-weights [steps, V] in the real engine, as it is made to write given tokens.
+
+    `pick` holds each row's tokens, or chooses one from a row's number, the step and the log-weights.
+    """
+    seen, steps = {row: [] for row in rows}, steps or [len(tokens) for tokens in pick]
+
+    def draw(sampler, logits):
+        tokens = []
+        for row, scores in zip(sampler.requests, logits, strict=True):
+            at, step = rows.index(row), len(row.tokens)
+            seen[row].append(scores.clone())
+            tokens.append(int(pick(at, step, scores) if callable(pick) else pick[at][step]))
+        return torch.tensor(tokens)
+
+    for row, count in zip(rows, steps, strict=True):
+        row.until = lambda tokens, count=count: len(tokens) == count
+    with mock.patch.object(Sampler, "__call__", draw):
+        list(module.write(rows))
+    return [torch.stack(scores) for scores in seen.values()]
+
+
+def drawn(scores, every):
+    """The sampler's token for each row of scores, under that row's settings."""
+    backbone = SimpleNamespace(
+        end_ids=[0],
+        repetition_penalty=lambda own: own.repetition_penalty or 1,
+        config=SimpleNamespace(is_encoder_decoder=False),
+    )
+    rows = [Row(backbone, [0], settings, Prompt(at, "")) for at, settings in enumerate(every)]
+    return Sampler(backbone, rows, scores)(scores).tolist()
 
 
 def judges(models, folder):

@@ -17,7 +17,7 @@ trainer:
 stages:
   - name: scorer
     model:
-      class_path: lit_ctg.scoring.training.RewardClassifier
+      class_path: lit_ctg.training.classifiers.RewardClassifier
       init_args: {label: positive}
     data:
       class_path: lit_ctg.data.labelled.ClassifierTexts

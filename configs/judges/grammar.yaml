@@ -3,7 +3,7 @@
 #   lit-ctg fit --config judges/grammar --data.path COLA
 #   lit-ctg evaluate ... --metrics grammar --grammar_model runs/judges-grammar/model
 model:
-  class_path: lit_ctg.scoring.training.TextClassifier
+  class_path: lit_ctg.training.classifiers.TextClassifier
   init_args:
     backbone: FacebookAI/roberta-base
     label: acceptable

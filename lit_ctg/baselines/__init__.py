@@ -1,1 +1,1 @@
-"""What the papers compare with, on the same token loop and with the same sampling."""
+"""What the papers compare with, on the same engine and with the same sampling."""

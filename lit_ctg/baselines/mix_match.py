@@ -1,10 +1,11 @@
 """Mix&Match (Mireshghallah et al. 2022): Metropolis-Hastings over a finished text, with no training."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 
+from lit_ctg.engine.scheduler import Pipeline
 from lit_ctg.errors import UserError
 from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.generation.rows import Row
@@ -52,12 +53,12 @@ class MixMatch(Controller):
         if settings.max_new_tokens > self.masked.window // 2:
             raise UserError(f"Mix&Match writes {self.masked.window // 2} tokens at most. Lower --max_new_tokens.")
 
-    def steer(self, rows: Sequence[Row], streaming: bool) -> Iterator[Row]:
-        """Nothing can be streamed before the last sweep."""
-        for row in list(self.backbone.write(rows)):
-            if not row.error:
-                self._revise(row)
-            yield row
+    def pipeline(self, rows: Sequence[Row]) -> Pipeline[None]:
+        yield (drafts := [row.draft() for row in rows])
+        for row, draft in zip(rows, drafts, strict=True):
+            if not draft.error:
+                yield from self._revise(draft)
+            row.take(draft)
 
     def energy(self, ids: list[int], start: int, power: float) -> float:
         """Of <s> prompt text </s>, with the text from `start`."""
@@ -66,7 +67,7 @@ class MixMatch(Controller):
         classified = self.helper(Classifier, self.reward.classifier).scores([text], self.reward.label, "logit")
         return -float(self.masked.own_logits([ids] * len(positions), positions).sum()) - power * float(classified)
 
-    def _revise(self, row: Row) -> None:
+    def _revise(self, row: Row) -> Pipeline[None]:
         masked, random = self.masked, row.random()
         new, texts = masked.split(row.text)
         room = masked.window - 2 - len(new)
@@ -77,6 +78,7 @@ class MixMatch(Controller):
         editable = [start + at for at, token in enumerate(new) if texts[at] == masked.spellings[token]]
         energy = self.energy(ids, start, row.power)
         for position in (int(at) for _ in range(self.sweeps) for at in random.permutation(editable)):
+            yield ()
             chances = self._proposals(ids, position)
             token = int(random.choice(len(chances), p=chances.numpy()))
             if token == ids[position]:

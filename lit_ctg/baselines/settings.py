@@ -4,6 +4,8 @@ from typing import Literal
 
 from lit_ctg.generation.settings import Settings
 
+GPT2 = "openai-community/gpt2"
+
 
 class ClassConditionalSettings(Settings):
     """How a class-conditional model is used."""

@@ -1,21 +1,22 @@
 """The baselines that need no training: prompting, best-of-n and weighted decoding."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import cycle, islice
 
+import torch
 from torch import Tensor
 
+from lit_ctg.baselines.settings import GPT2
+from lit_ctg.engine.scheduler import Pipeline
+from lit_ctg.engine.steering import Steering, Step
 from lit_ctg.errors import UserError
 from lit_ctg.evaluation.options import Evaluation
-from lit_ctg.generation.guided import Guided
 from lit_ctg.generation.rows import Prompt, Row
 from lit_ctg.generation.settings import Settings
 from lit_ctg.scoring.rewards import Reward
 from lit_ctg.training.controller import Controller
-
-GPT2 = "openai-community/gpt2"
 
 
 class Prompting(Controller):
@@ -42,7 +43,7 @@ class Prompting(Controller):
             content = f"{cue} {content}" if content else cue
         elif cue:
             content = self.backbone.cued(content, cue, settings)
-        return super().encode(replace(prompt, content=content), settings, strength)
+        return super().encode(replace(prompt, content=content, ids=()) if cue else prompt, settings, strength)
 
 
 class BestOfN(Controller):
@@ -65,31 +66,29 @@ class BestOfN(Controller):
         _refuse_outside(settings, 0, 1024)
         self.scorer  # noqa: B018  (building it checks the reward)
 
-    def steer(self, rows: Sequence[Row], streaming: bool) -> Iterator[Row]:
-        """Nothing can be streamed before the choice is made."""
-        size = rows[0].settings.batch_size
-        for start in range(0, len(rows), size):
-            # Draw 0 is the plain text, and strengths share their draws.
-            chunk = rows[start : start + size]
-            drafts: dict[object, Row] = {}
-            pools = [
-                [
-                    drafts.setdefault((id(row.prompt), row.sample, draw), replace(row, tokens=[], draw=draw))
-                    for draw in range(max(1, round(row.power)))
-                ]
-                for row in chunk
+    def groups(self, rows: list[Row]) -> Iterable[Sequence[Row]]:
+        settings = rows[0].settings
+        size = max(1, settings.batch_size // max(1, round(max(settings.powers)))) * sum(map(bool, settings.powers))
+        return (rows[at : at + size] for at in range(0, len(rows), size))
+
+    def pipeline(self, rows: Sequence[Row]) -> Pipeline[None]:
+        # Draw 0 is the plain text, and strengths share their drafts.
+        drafts: dict[object, Row] = {}
+        pools = [
+            [
+                drafts.setdefault((id(row.prompt), row.sample, draw), row.draft(draw=draw))
+                for draw in range(max(1, round(row.power)))
             ]
-            written = list(self.backbone.write(list(drafts.values())))
-            rewards = self.scorer([draft.result() for draft in written])
-            merit = {
-                draft: (bool(draft.text.strip()) and not draft.error, reward)
-                for draft, reward in zip(written, rewards.tolist(), strict=True)
-            }
-            for row, pool in zip(chunk, pools, strict=True):
-                best = max(pool, key=merit.__getitem__)
-                row.tokens, row.text = best.tokens, best.text
-                row.finish_reason, row.error = best.finish_reason, best.error
-                yield row
+            for row in rows
+        ]
+        yield (written := list(drafts.values()))
+        rewards = self.scorer([draft.result() for draft in written])
+        merit = {
+            draft: (bool(draft.text.strip()) and not draft.error, reward)
+            for draft, reward in zip(written, rewards.tolist(), strict=True)
+        }
+        for row, pool in zip(rows, pools, strict=True):
+            row.take(max(pool, key=merit.__getitem__))
 
 
 def _refuse_outside(settings: Settings, least: int, most: int) -> None:
@@ -124,15 +123,15 @@ class WeightedDecoding(Controller):
         if not self.word_ids:
             raise UserError(f"None of the words is a single token of {self.backbone.name}. List commoner words.")
 
-    def stepper(self, settings: Settings) -> Guided:
-        return _WordBoost(self)
+    def steering(self, settings: Settings) -> Steering:
+        return _WordBoost(torch.tensor(self.word_ids, device=self.placement.device))
 
 
-class _WordBoost(Guided):
-    def __init__(self, module: WeightedDecoding) -> None:
-        super().__init__(module.backbone.stepper())
-        self.word_ids = module.word_ids
+class _WordBoost(Steering):
+    def __init__(self, word_ids: Tensor) -> None:
+        super().__init__()
+        self.word_ids = word_ids
 
-    def combine(self, *scores: Tensor) -> Tensor:
-        scores[0][:, self.word_ids] += self.state["power"]
-        return scores[0]
+    def apply(self, logits: Tensor, step: Step) -> Tensor:
+        logits[:, self.word_ids] += step.power
+        return logits

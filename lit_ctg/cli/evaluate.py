@@ -5,9 +5,9 @@ from pathlib import Path
 
 from lit_ctg.cli.libraries import load_libraries
 from lit_ctg.cli.options import Parser, import_plugins, typed
-from lit_ctg.cli.terminal import printable
 from lit_ctg.data.source import Reading
 from lit_ctg.evaluation.options import HEADLINE, Evaluation, check_report_folder
+from lit_ctg.terminal import as_text, printable
 
 log = logging.getLogger(__name__)
 
@@ -50,5 +50,5 @@ def main(command: str, argv: list[str]) -> None:
 
     placement = Placement.named(args.device, args.dtype)
     found = evaluate(args.input, args.output, options, reading, placement, args.baseline, args.group_by, args.ratings)
-    print(printable(tables.as_text(tables.summary(found))))
+    print(printable(as_text(tables.summary(found))))
     log.info("The report is %s", args.output / "report.html")

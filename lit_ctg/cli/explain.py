@@ -6,8 +6,8 @@ from typing import Any
 import lit_ctg
 from lit_ctg.cli.libraries import load_libraries
 from lit_ctg.cli.options import Parser, import_plugins, typed
-from lit_ctg.cli.terminal import printable
 from lit_ctg.errors import UserError
+from lit_ctg.terminal import as_text, printable
 
 BAR = 30
 
@@ -29,11 +29,10 @@ def main(command: str, argv: list[str]) -> None:
         raise UserError("--top must be 1 or more.")
 
     load_libraries()
-    from lit_ctg.evaluation.tables import as_text
 
     critic: Any = lit_ctg.load(args.ckpt_path, device=args.device, dtype=args.dtype, **typed(args, ["backbone"]))
     if not (hasattr(critic, "words") and hasattr(critic, "values")):
-        raise UserError(f"{args.ckpt_path} holds a {type(critic).__name__}, and only a critic can be explained.")
+        raise UserError(f"{args.ckpt_path} holds a {critic.method}, and only a critic can be explained.")
     if args.text is not None:
         found = {"tokens": critic.values(args.text, args.prompt, args.control)}
         rows = [[repr(token), f"{value:.2f}", f"{'#' * round(BAR * value):<{BAR}}"] for token, value in found["tokens"]]

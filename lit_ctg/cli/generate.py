@@ -5,21 +5,22 @@ from __future__ import annotations
 import logging
 from argparse import Namespace
 from collections.abc import Iterator
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 import lit_ctg
+from lit_ctg import plugins
 from lit_ctg.cli.libraries import load_libraries
 from lit_ctg.cli.options import CHECKPOINT, Parser, import_plugins, typed
-from lit_ctg.cli.terminal import printable
 from lit_ctg.data.source import Reading
 from lit_ctg.errors import UserError
-from lit_ctg.generation.settings import Settings
+from lit_ctg.generation.settings import ApiSettings, MixSettings, Settings
+from lit_ctg.terminal import printable
 
 if TYPE_CHECKING:
+    from lit_ctg.generation.generator import TextGenerator
     from lit_ctg.generation.rows import Prompt, Row
-    from lit_ctg.training.controller import Controller
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +31,11 @@ def _family(settings: type[Settings]) -> Iterator[type[Settings]]:
         yield from _family(child)
 
 
-def all_settings() -> list[type[Settings]]:
-    """Every method's options, and those of any plugin."""
-    package = Path(lit_ctg.__file__).parent
-    for path in sorted(package.rglob("settings.py")):
-        import_module(".".join(path.relative_to(package.parent).with_suffix("").parts))
-    return list(_family(Settings))
+def all_settings() -> dict[str, type[Settings]]:
+    """The shared options, each method's, and those of any plugin, by their headings."""
+    found = {"How to generate": Settings, "With several checkpoints": MixSettings, "With an API": ApiSettings}
+    found |= {heading: resolve_name(name) for heading, name in plugins.SETTINGS.items()}
+    return found | {kind.__name__: kind for kind in _family(Settings) if kind not in found.values()}
 
 
 def generation_parser(command: str, description: str | None, args: list[str]) -> Parser:
@@ -56,14 +56,14 @@ def generation_parser(command: str, description: str | None, args: list[str]) ->
     parser.add_argument("--control", metavar="TEXT", help="What to steer to, for a method that takes a text.")
     parser.add_placement()
     parser.add_plugin()
-    for settings in all_settings():
-        parser.add_options((settings.__doc__ or "").partition(".")[0], settings, hide_defaults=settings.model_fields)
+    for heading, settings in all_settings().items():
+        parser.add_options(heading, settings, hide_defaults=settings.model_fields)
     parser.add_options("How to read --input", Reading)
     return parser
 
 
 def settings_of(args: Namespace) -> dict[str, Any]:
-    options = typed(args, {name for settings in all_settings() for name in settings.model_fields})
+    options = typed(args, {name for settings in all_settings().values() for name in settings.model_fields})
     if "strength" in options:
         options["strength"] = [part for value in options["strength"] for part in value.strip("[]").split(",") if part]
     Settings.checked(**{name: value for name, value in options.items() if name in Settings.model_fields})
@@ -82,8 +82,8 @@ def prompts_of(args: Namespace) -> list[Prompt]:
     return read_prompts(args.input, reading, args.split, args.control)[: args.limit]
 
 
-def controller_of(args: Namespace) -> Controller:
-    load_libraries()
+def controller_of(args: Namespace) -> TextGenerator[Any]:
+    load_libraries("lit_ctg.checkpoints" if args.ckpt_path else "lit_ctg.training.stage")
     if args.ckpt_path:
         return lit_ctg.load(args.ckpt_path, device=args.device, dtype=args.dtype, **typed(args, ["backbone"]))
     from lit_ctg.training.recipe import Recipe
@@ -121,9 +121,15 @@ def main(command: str, argv: list[str]) -> None:
         raise UserError(f"{len(failed):,} of {len(results):,} texts failed. Id {failed[0].id}: {failed[0].error}")
 
 
-def _show(controller: Controller, rows: list[Row]) -> None:
-    if len(rows) == 1 and controller.can_stream(rows[0].settings):
-        print(printable(controller.shown_prompt(rows[0])), end="")
+def _whole(row: Row) -> str:
+    whole = row.result().whole
+    return whole if row.separator or row.settings.chat else " ".join(whole.split())
+
+
+def _show(controller: TextGenerator[Any], rows: list[Row]) -> None:
+    display = controller.display(rows[0].settings) if rows else None
+    if len(rows) == 1 and not display:
+        print(printable(rows[0].result().before), end="")
         shown = 0
         for row in controller.write(rows, streaming=True):
             print(printable(row.text[shown:]), end="", flush=True)
@@ -135,4 +141,4 @@ def _show(controller: Controller, rows: list[Row]) -> None:
     for row, following in zip(rows, [*rows[1:], None], strict=True):
         label = f"strength {row.strength:g} | " if len(row.settings.strength) > 1 else ""
         ends_group = following is None or following.prompt is not row.prompt
-        print(label + printable(controller.display(row)), end="\n\n" if ends_group else "\n")
+        print(label + printable((display or _whole)(row)), end="\n\n" if ends_group else "\n")

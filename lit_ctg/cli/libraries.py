@@ -2,18 +2,21 @@
 
 import gc
 from functools import cache
+from importlib import import_module
 
 
 @cache
-def load_libraries() -> None:
+def load_libraries(*modules: str) -> None:
     """They make a million objects that live for good. Searching those for garbage would cost seconds."""
     gc.disable()
     try:
         from lit_ctg.models.cores import sharing
-        from lit_ctg.training.stage import quieten
+        from lit_ctg.models.pretrained import hide_loading_bars
 
+        for module in modules:
+            import_module(module)
         sharing.start()
-        quieten()
+        hide_loading_bars()
     finally:
         gc.freeze()
         gc.enable()

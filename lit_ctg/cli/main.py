@@ -1,15 +1,14 @@
 """The entry point."""
 
-import ast
 import io
 import logging
 import os
 import sys
 from importlib import import_module
-from pathlib import Path
 
-from lit_ctg.cli.terminal import PrintableFormatter, printable
+from lit_ctg import plugins
 from lit_ctg.errors import UserError, unknown
+from lit_ctg.terminal import PrintableFormatter, printable
 
 # Each command's module, which is imported only when it runs.
 COMMANDS = {
@@ -33,12 +32,10 @@ COMMANDS = {
 
 
 def commands() -> dict[str, tuple[str, str]]:
-    """Each command's module and summary. A method adds its own by a file in its folder `commands`."""
-    found = {name: (f"lit_ctg.cli.{module}", summary) for name, (module, summary) in COMMANDS.items()}
-    for path in sorted(Path(__file__).parents[1].glob("methods/*/commands/[!_]*.py")):
-        summary = str(ast.get_docstring(ast.parse(path.read_bytes()))).partition("\n")[0]
-        found[path.stem] = (f"lit_ctg.methods.{path.parents[1].name}.commands.{path.stem}", summary)
-    return found
+    """Each command's module and summary."""
+    shared = {name: (f"lit_ctg.cli.{module}", summary) for name, (module, summary) in COMMANDS.items()}
+    own = plugins.COMMANDS.items()
+    return shared | {name: (f"lit_ctg.methods.{method}.commands.{name}", summary) for name, (method, summary) in own}
 
 
 def usage() -> str:

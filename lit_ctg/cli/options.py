@@ -72,6 +72,7 @@ def typed(args: Namespace, names: Iterable[str]) -> dict[str, Any]:
 
 def import_plugins(args: list[str]) -> None:
     """Before the real parse, as a plugin may add options."""
+    plugins.import_installed()
     parser = Parser("", None)
     parser.add_plugin()
     for name in parser.parse_known_args([arg for arg in args if arg not in ("-h", "--help")])[0].plugin or []:

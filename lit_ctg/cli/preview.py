@@ -5,9 +5,9 @@ from collections import Counter
 from typing import Any
 
 from lit_ctg.cli.options import Parser, typed
-from lit_ctg.cli.terminal import printable
 from lit_ctg.data.source import Reading
 from lit_ctg.errors import UserError
+from lit_ctg.terminal import printable
 
 SHOWN_LABELS = 20
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from lit_ctg.cli import generate
 from lit_ctg.cli.libraries import load_libraries
 from lit_ctg.cli.options import typed
-from lit_ctg.cli.terminal import printable
 from lit_ctg.data.source import Reading
 from lit_ctg.errors import UserError
 from lit_ctg.evaluation.options import Evaluation, check_report_folder
 from lit_ctg.evaluation.perturbations import noisy, short
+from lit_ctg.terminal import as_text, printable
 
 METRICS = ["rouge_1", "rouge_2", "rouge_l", "bleu", "perplexity", "dist_2"]
 
@@ -56,4 +56,4 @@ def main(command: str, argv: list[str]) -> None:
         controller.generate_to(path, prompts, resume=True, **options)
     comparison = compare(read_systems(list(files)), metrics)
     write_report(comparison, args.output / "report")
-    print(printable(tables.as_text(tables.summary(comparison))))
+    print(printable(as_text(tables.summary(comparison))))

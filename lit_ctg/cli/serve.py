@@ -3,8 +3,8 @@
 import logging
 import os
 import socket
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from collections.abc import Sequence
+from pathlib import Path
 
 import lit_ctg
 from lit_ctg.cli.libraries import load_libraries
@@ -14,6 +14,15 @@ from lit_ctg.serving.limits import Limits
 
 log = logging.getLogger(__name__)
 KEY_VARIABLE, SHORTEST_KEY = "LIT_CTG_KEY", 16
+
+
+def model_names(paths: Sequence[str]) -> list[str]:
+    """A run's name for its last.ckpt, and otherwise the file's."""
+    names = []
+    for path in (Path(path).absolute() for path in paths):
+        run = path.parents[1].name if path.parent.name == "checkpoints" else ""
+        names.append(run if run and path.stem == "last" else "-".join(filter(None, (run, path.stem))))
+    return names
 
 
 def main(command: str, argv: list[str]) -> None:
@@ -29,9 +38,10 @@ def main(command: str, argv: list[str]) -> None:
     parser.add_options("Limits", Limits)
     args = parser.parse(argv)
     limits, key = Limits.checked(**typed(args, Limits.model_fields)), os.environ.get(KEY_VARIABLE)
-    require("fastapi", "serve")
+    require("fastapi", "serve"), require("uvicorn", "serve")
 
     from lit_ctg.serving.guard import is_loopback
+    from lit_ctg.serving.server import Server, loading
 
     if (key or not is_loopback(args.host)) and len(key or "") < SHORTEST_KEY:
         raise UserError(
@@ -45,36 +55,26 @@ def main(command: str, argv: list[str]) -> None:
     except (OSError, OverflowError) as error:
         raise UserError(f"Cannot listen on {args.host}, port {args.port}: {error}. Choose another --port.") from None
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"  # parts of Gradio read only this
-    load_libraries()
-    uvicorn, _ = require("uvicorn", "serve"), require("gradio", "serve")
-
-    from lit_ctg.serving.app import build_app, model_names
-    from lit_ctg.serving.engine import Engine
-
+    names = args.name or model_names(args.ckpt_path)
     with listener:
-        names = args.name or model_names(args.ckpt_path)
         if not len(set(names)) == len(names) == len(args.ckpt_path):
             raise UserError(f"Each checkpoint needs a name of its own, and these are {', '.join(names)}. Give --name.")
-        # In a thread that ends, and its OpenMP workers with it. Idle ones would make the engine's sleep between layers.
-        with ThreadPoolExecutor(1) as loader:
-            load = partial(lit_ctg.load, device=args.device, dtype=args.dtype, **typed(args, ["backbone"]))
-            models = list(loader.map(load, args.ckpt_path))
-        engine = Engine(dict(zip(names, models, strict=True)), limits)
-        server = uvicorn.Server(
-            uvicorn.Config(build_app(engine, key), log_level="warning", timeout_graceful_shutdown=2)
-        )
+        with loading(listener):
+            require("gradio", "serve"), require("prometheus_client", "serve")
+            load_libraries("lit_ctg.serving.app")
+            from lit_ctg.serving.app import build_app
+            from lit_ctg.serving.worker import Worker
+
+            def load() -> None:
+                for name, path in zip(names, args.ckpt_path, strict=True):
+                    options = typed(args, ["backbone"])
+                    worker.models[name] = lit_ctg.load(path, device=args.device, dtype=args.dtype, **options)
+                    worker.models[name].warm_up()
+
+            # On the worker's thread: another thread's idle OpenMP workers would make its own sleep between layers.
+            (worker := Worker(limits)).submit(load).result()
+            server = Server(build_app(worker, key), worker.drain)
         address = f"http://{f'[{args.host}]' if ':' in args.host else args.host}:{listener.getsockname()[1]}"
-        failures: list[Exception] = []
-
-        def warm_up() -> None:
-            try:
-                engine.warm_up()
-                log.info("The page is %s and the API is %s/v1, with the models: %s", address, address, ", ".join(names))
-            except Exception as error:
-                failures.append(error)
-                server.should_exit = True
-
-        engine.inbox.put(warm_up)
+        log.info("The page is %s and the API is %s/v1, with the models: %s", address, address, ", ".join(names))
         server.run([listener])
-    if failures:
-        raise failures[0]
+        worker.close()

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from lit_ctg.cli.libraries import load_libraries
 from lit_ctg.cli.options import Parser
-from lit_ctg.cli.terminal import printable
 from lit_ctg.cli.train import split_overrides
 from lit_ctg.errors import UserError, require
 from lit_ctg.sweeps.space import Space
+from lit_ctg.terminal import printable
 
 
 def main(command: str, argv: list[str]) -> None:

@@ -47,7 +47,7 @@ def main(command: str, args: list[str]) -> None:
     recipe = Recipe.read(options.config, {key: value for key, value in overrides.items() if not key.endswith(".help")})
     import_plugins(own)
 
-    load_libraries()
+    load_libraries("lit_ctg.training.stage")
     from lit_ctg.training import dashboards, fetching, run, stage
 
     if asks_help:

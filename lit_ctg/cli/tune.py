@@ -8,6 +8,7 @@ from lit_ctg.cli.options import typed
 from lit_ctg.errors import UserError
 from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.files import write_json
+from lit_ctg.terminal import as_text
 
 STRENGTHS = [0.25, 0.5, 0.75, 1, 1.5, 2]
 
@@ -36,10 +37,10 @@ def main(command: str, argv: list[str]) -> None:
         raise UserError("--save needs a new file's name, and one --ckpt_path to copy.")
 
     load_libraries()
+    from lit_ctg import checkpoints
     from lit_ctg.evaluation import tables, tuning
     from lit_ctg.evaluation.comparison import compare, metrics_for
     from lit_ctg.evaluation.systems import System, read_systems
-    from lit_ctg.training import checkpoints
 
     evaluation = Evaluation.checked(**typed(args, Evaluation.model_fields), metrics=[args.objective, *tuning.GUARDS])
     prompts = generate.prompts_of(args)
@@ -58,7 +59,7 @@ def main(command: str, argv: list[str]) -> None:
         ]
         for trial in found
     ]
-    print(tables.as_text([["strength", args.objective, *tuning.GUARDS, "allowed"], *rows]))
+    print(as_text([["strength", args.objective, *tuning.GUARDS, "allowed"], *rows]))
     choice = tuning.strongest(found)
     unit = choice and choice.strength * float(settings["strength_unit"])
     record = {"budget": args.budget, "strength_unit": unit, "trials": rows}

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,16 +13,9 @@ from lit_ctg.data.loaders import EvaluationBatches, TrainingBatches, rank_and_wo
 from lit_ctg.data.module import CorpusData
 from lit_ctg.data.reader import Reader
 from lit_ctg.errors import UserError
+from lit_ctg.generation.pairs import MARKERS, Pair, cut
 
 log = logging.getLogger(__name__)
-MARKERS = 3  # the most special tokens that a pair is wrapped in
-
-
-class Pair(NamedTuple):
-    prompt: Any  # token ids, with no special ones
-    text: Any
-    is_whole: bool = True  # a text that was cut does not teach the model to stop
-    number: int = 0  # its row in the corpus
 
 
 class PairData(CorpusData):
@@ -128,9 +121,3 @@ class PairData(CorpusData):
 
     def test_dataloader(self) -> Any:
         return [super().test_dataloader(), self.held_out("test")]
-
-
-def cut(prompt: Any, text: Any, max_tokens: int, number: int = 0) -> Pair:
-    room = max_tokens - MARKERS
-    prompt = prompt[: max(room // 2, room - len(text))]
-    return Pair(prompt, text[: room - len(prompt)], len(prompt) + len(text) <= room, number)

@@ -49,11 +49,6 @@ def summary(comparison: Comparison) -> list[list[str]]:
     return rows
 
 
-def as_text(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
 def as_latex(comparison: Comparison) -> str:
     """For the booktabs package."""
     header, *rows = (

@@ -4,9 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+from lit_ctg.engine.scheduler import Pipeline
 from lit_ctg.errors import UserError
 from lit_ctg.files import digest
-from lit_ctg.generation.drafts import Draft, Request
+from lit_ctg.generation.drafts import Draft, DraftRequest
 from lit_ctg.generation.endpoint import NO_ANSWER, Endpoint, Habits, Question, check_endpoint
 from lit_ctg.generation.replies import Reply
 from lit_ctg.generation.rows import Messages, as_turns, with_system
@@ -21,13 +22,13 @@ ECHO_WORDS = 3  # a reply that opens with so many of the text's last words is re
 
 def check_api(settings: ApiSettings) -> None:
     check_endpoint(settings.api_url, settings.api_model, settings.api_key_variable, settings.api_extra, "api_")
-    if settings.top_k:
-        raise UserError("OpenAI's API has no top_k. Set --top_k 0, and give it in --api_extra if the server takes it.")
+    for name in (name for name in ("top_k", "min_p", "repetition_penalty") if getattr(settings, name)):
+        raise UserError(f"OpenAI's API has no {name}. Turn it off, and give it in --api_extra if the server takes it.")
     if settings.chat and settings.api == "completions":
         raise UserError("--chat needs --api chat.")
 
 
-def conversation(request: Request, settings: ApiSettings) -> Messages:
+def conversation(request: DraftRequest, settings: ApiSettings) -> Messages:
     """A plain prompt takes the ScoPE paper's form: a system turn that asks for more, and the text between markers."""
     content, text = request.row.prompt.content, request.text
     if isinstance(content, str) and not settings.chat:
@@ -83,11 +84,12 @@ class ApiDrafter:
             habits=habits,
         )
 
-    def draft(self, requests: Sequence[Request]) -> list[Draft]:
+    def draft(self, requests: Sequence[DraftRequest]) -> Pipeline[list[Draft]]:
+        yield ()  # nothing is sent before this task's turn, and what the others have finished is saved first
         replies = self.endpoint.ask(map(self._question, requests))
         return [self._draft(*pair) for pair in zip(requests, replies, strict=True)]
 
-    def _question(self, request: Request) -> Question:
+    def _question(self, request: DraftRequest) -> Question:
         settings, row = self.settings, request.row
         cue = f"{settings.instruction}\n\n" if settings.instruction else ""
         is_chat = settings.api == "chat"
@@ -97,7 +99,7 @@ class ApiDrafter:
         former = former_reply_key(settings, content, request.tokens, seed, draw)
         return Question(content, request.tokens, settings.sent(), {"seed": seed}, draw, former)
 
-    def _draft(self, request: Request, reply: Reply) -> Draft:
+    def _draft(self, request: DraftRequest, reply: Reply) -> Draft:
         settings, content, text = self.settings, request.row.prompt.content, reply.text
         if reply.error == NO_ANSWER and request.text:
             return Draft("", "stop")  # it found nothing to add

@@ -1,15 +1,21 @@
 """The JSON Lines file that `generate` writes, with its settings beside it."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from tqdm import tqdm
 
 from lit_ctg.errors import UserError
 from lit_ctg.files import atomic, cache_folder, digest, exclusive, write_json
 from lit_ctg.generation.rows import Result, Row
 from lit_ctg.generation.settings import OPERATIONAL
+from lit_ctg.migrations import has_other_columns
 
 MAY_DIFFER = (
     "batch_size",
@@ -94,9 +100,19 @@ class OutputFile:
             _replace(self.path, (self.lines[key] for key in self.rows))
             write_json(settings_path(self.path), self.settings)
 
-    def add(self, row: Row) -> None:
-        line = self.lines[_key(row.prompt.id, row.sample, row.strength)] = _line(row.result().as_dict())
-        self.file.write(line)
+    def fill(self, write: Callable[[list[Row]], Iterable[Row]], usage: Counter[str], resume: bool) -> list[Row]:
+        """Have the rows that it lacks written, and return them. `usage` is an API's, and grows meanwhile."""
+        with self.open(resume) as remaining:
+            start, before = time.perf_counter(), usage.copy()
+            for row in tqdm(write(remaining), total=len(self.rows), initial=len(self.lines), unit="text", disable=None):
+                line = self.lines[_key(row.prompt.id, row.sample, row.strength)] = _line(row.result().as_dict())
+                self.file.write(line)
+            if tokens := sum(len(row.tokens) for row in remaining):
+                self.settings["timing"] = {"seconds": time.perf_counter() - start, "tokens": tokens}
+            if usage:  # with that of the runs that this one goes on from
+                self.settings["usage"] = usage - before + Counter(self.settings.get("usage"))
+        logging.getLogger(__name__).info("Wrote %s texts to %s", f"{len(self.rows):,}", self.path)
+        return remaining
 
     def _read_finished(self) -> None:
         old = read_settings(self.path)
@@ -122,7 +138,7 @@ class OutputFile:
                     columns = json.loads(_line(dict(self.rows[key].prompt.columns)))
                 except (ValueError, KeyError, TypeError):
                     raise UserError(f"{self.path}, line {number} is not a row of this job. Delete that line.") from None
-                if "columns" not in old and any(values.get(name) != value for name, value in columns.items()):
+                if has_other_columns(old, values, columns):
                     raise self._other_input()
                 if not values.get("error"):
                     self.lines[key] = line

@@ -20,7 +20,7 @@ OPERATIONAL = (
     "budget_tokens",
 )
 # The options that an endpoint is sent, under the same names, where the user has set them.
-SENT = ("temperature", "top_p")
+SENT = ("temperature", "top_p", "logit_bias")
 
 
 def json_object(value: Any) -> Any:
@@ -50,6 +50,20 @@ class Settings(Options):
     """Sample from the likeliest tokens that together hold this probability. 1 is all."""
     top_k: int = Field(0, ge=0)
     """Sample from this many of the likeliest tokens. 0 is all."""
+    min_p: float = Field(0.0, ge=0, le=1)
+    """Sample only tokens that are at least this share as likely as the likeliest. 0 is off."""
+    repetition_penalty: float | None = Field(None, gt=0, le=100)
+    """Above 1, it lowers every token that is in the prompt or the text, as in transformers. Default: the model's."""
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    """Taken from the logit of each token that has been written."""
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    """Taken from a token's logit for each time that it has been written."""
+    logit_bias: dict[int, float] = {}
+    """Amounts from -100 to 100 to add to some tokens' logits, as JSON: {"50256": -100}."""
+    logprobs: int | None = Field(None, ge=0, le=20)
+    """Add a column with each new token's log-probability, and so many of the likeliest tokens in its place."""
+    prompt_logprobs: bool = False
+    """With --logprobs, add such a column for the prompt too."""
     no_repeat_ngram_size: int = Field(0, ge=0)
     """Never write the same n tokens twice. 0 is off."""
     stop: list[str] = []
@@ -81,7 +95,14 @@ class Settings(Options):
     def _listed(cls, value: Any) -> Any:
         return value if isinstance(value, list | tuple) else [value]
 
-    _parsed = field_validator("chat_template_kwargs", mode="before")(json_object)
+    _parsed = field_validator("chat_template_kwargs", "logit_bias", mode="before")(json_object)
+
+    @field_validator("logit_bias")
+    @classmethod
+    def _bounded(cls, biases: dict[int, float]) -> dict[int, float]:
+        if any(token < 0 or abs(bias) > 100 for token, bias in biases.items()):
+            raise ValueError("Give token ids, each with an amount from -100 to 100")
+        return biases
 
     @field_validator("stop")
     @classmethod

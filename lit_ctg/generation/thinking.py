@@ -1,21 +1,16 @@
 """A thinking model's thoughts are written first, with no control. They then belong to the prompt."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING
 
+from lit_ctg.engine.scheduler import Pipeline
 from lit_ctg.generation.rows import Row
-
-if TYPE_CHECKING:
-    from lit_ctg.generation.backbone import LocalBackbone
+from lit_ctg.models.language import LanguageModel
 
 OPENING_TOKENS = 8  # at the end of a prompt, where a template opens or closes the thoughts
 THOUGHTS_DRAW = 1 << 64
 
 
-def think(backbone: LocalBackbone, rows: Sequence[Row]) -> None:
+def think(backbone: LanguageModel, rows: Sequence[Row]) -> Pipeline[None]:
     """Rows that have thought already, and those that are no chat, are left as they are."""
     rows = [row for row in rows if row.is_reply and row.thoughts is None and row.prompt_ids]
     if not rows or not (span := backbone.thinking):
@@ -26,8 +21,7 @@ def think(backbone: LocalBackbone, rows: Sequence[Row]) -> None:
         row.thoughts, row.banned = [], [*row.banned, [span.opens]]
         if span.end_in(ending) is None:
             drafts[row] = _draft(backbone, row, span.opens in ending)
-    for _ in backbone.write(list(drafts.values())):
-        pass
+    yield list(drafts.values())
     for row, draft in drafts.items():
         thoughts = [token for token in draft.tokens if token not in backbone.end_ids]
         if span.opens not in [*row.prompt_ids[-OPENING_TOKENS:], *thoughts[:1]]:
@@ -41,7 +35,7 @@ def think(backbone: LocalBackbone, rows: Sequence[Row]) -> None:
         row.prompt_ids = row.prompt_ids + row.thoughts
 
 
-def _draft(backbone: LocalBackbone, row: Row, is_open: bool) -> Row:
+def _draft(backbone: LanguageModel, row: Row, is_open: bool) -> Row:
     """It runs to the reply's first visible token, which the reply then draws again."""
     span, settings = backbone.thinking, row.settings
     assert span is not None
@@ -53,8 +47,8 @@ def _draft(backbone: LocalBackbone, row: Row, is_open: bool) -> Row:
     room = backbone.context - len(row.prompt_ids) - settings.max_new_tokens - len(span.interrupts)
     own = {"max_new_tokens": max(1, min(settings.max_thinking_tokens, room)), "min_new_tokens": 0, "stop": []}
     draw = row.draw + THOUGHTS_DRAW
-    return replace(row, settings=settings.model_copy(update=own), draw=draw, banned=(), tokens=[], until=has_ended)
+    return row.draft(settings=settings.model_copy(update=own), draw=draw, banned=(), until=has_ended)
 
 
-def _is_visible(backbone: LocalBackbone, tokens: list[int]) -> bool:
+def _is_visible(backbone: LanguageModel, tokens: list[int]) -> bool:
     return bool(backbone.tokenizer.decode(tokens).strip())

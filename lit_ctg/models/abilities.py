@@ -47,21 +47,32 @@ def decoder_start_id(model: Any) -> int:
     return defaults.bos_token_id if defaults.decoder_start_token_id is None else defaults.decoder_start_token_id
 
 
-def has_rules(model: Any) -> bool:
+def attention_windows(config: Any) -> list[int | None] | None:
+    """How far back each layer sees. None unless every layer is plain attention, whole or in a sliding window."""
+    config = config.get_text_config()
+    window, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
+    kinds = kinds or ["sliding_attention"] * getattr(config, "num_hidden_layers", 0)
+    if set(kinds) - {"full_attention", "sliding_attention"} or getattr(config, "attention_chunk_size", None):
+        return None
+    return [window if kind == "sliding_attention" else None for kind in kinds]
+
+
+def rule_names(model: Any) -> set[str]:
     values = {name: getattr(model.generation_config, name, None) for name in RULES}
-    return any(
-        value is not None if name.endswith("_id") else value and not (name.endswith("penalty") and value == 1)
+    return {
+        name
         for name, value in values.items()
-    )
+        if (value is not None if name.endswith("_id") else value and not (name.endswith("penalty") and value == 1))
+    }
 
 
-def rules_for(model: Any, prompt: Sequence[int], max_new_tokens: int) -> Rules:
+def rules_for(model: Any, prompt: Sequence[int], **options: Any) -> Rules:
     """The logits processors that stock `generate` builds for this prompt. It is stopped before any decoding."""
 
     def stop(_: Any, input_ids: Tensor, logits_processor: Any, **__: Any) -> Any:
         return input_ids, logits_processor
 
     ids = torch.tensor([prompt], device=model.device)
-    options = {"do_sample": False, "num_beams": 1, "max_new_tokens": max_new_tokens, "max_length": None}
+    options |= {"do_sample": False, "num_beams": 1, "max_length": None}
     start, processors = model.generate(ids, attention_mask=torch.ones_like(ids), custom_generate=stop, **options)
     return lambda tokens, scores: processors(torch.cat([start, start.new_tensor([tokens])], dim=1), scores)

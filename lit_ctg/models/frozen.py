@@ -10,12 +10,14 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 from transformers.pytorch_utils import Conv1D
 
-from lit_ctg.models.linear import Int8Linear, PackedLinear
+from lit_ctg.models.hardware import widened
+from lit_ctg.models.linear import PackedLinear
 
+ATTENTION = "lit_ctg"  # its name among transformers' implementations
 WIDENED_KEYS = 2**17  # so many numbers stay in the processor's cache between their conversion and their use
 
 
-def speed_up(module: nn.Module, linear: type[PackedLinear | Int8Linear] | None = None) -> None:
+def speed_up(module: nn.Module, linear: type[PackedLinear] | None = None) -> None:
     for name, child in module.named_children():
         if linear and type(child) in (nn.Linear, Conv1D):
             weight, bias = child.get_parameter("weight"), child._parameters["bias"]
@@ -33,7 +35,10 @@ def speed_up(module: nn.Module, linear: type[PackedLinear | Int8Linear] | None =
         parts.c_fc.then, parts.act = ("gelu", "tanh"), nn.Identity()
 
 
-def _widened_attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **kwargs: Any) -> Any:
+def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **kwargs: Any) -> Any:
+    """An engine may pass its own. On a CPU, torch's half-precision attention is slower than converting and back."""
+    if paged := kwargs.get("paged_attention"):
+        return paged(module, query, key, value, kwargs.get("scaling")), None
     if not query.is_cpu or value.dtype.itemsize > 2:
         return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
     if mask is not None:
@@ -46,13 +51,12 @@ def _widened_attention(module: nn.Module, query: Tensor, key: Tensor, value: Ten
     return torch.cat(outputs), None
 
 
-def widen_attention(model: Any) -> None:
-    """On a CPU, torch's half-precision attention is slower than converting to float32 and back."""
+def replace_attention(model: Any) -> None:
     is_causal_or_encoder = not model.config.is_encoder_decoder  # T5 adds a bias in its own precision
     if model.config._attn_implementation == "sdpa" and model._supports_attention_backend and is_causal_or_encoder:
-        AttentionInterface.register("lit_ctg_widened", _widened_attention)
-        AttentionMaskInterface.register("lit_ctg_widened", sdpa_mask)
-        model.set_attn_implementation("lit_ctg_widened")
+        AttentionInterface.register(ATTENTION, _attention)
+        AttentionMaskInterface.register(ATTENTION, sdpa_mask)
+        model.set_attn_implementation(ATTENTION)
 
 
 def centre_logits(head: nn.Linear) -> None:
@@ -60,5 +64,11 @@ def centre_logits(head: nn.Linear) -> None:
 
     GPT-2's logits lie near -100, where bfloat16 counts in steps of 0.5.
     """
-    weight = head.weight.float()
-    head.weight = nn.Parameter((weight - weight.mean(0)).to(head.weight.dtype), requires_grad=False)
+    if not hasattr(head, "centre"):
+        head.register_buffer("centre", centre := head.weight.mean(0, dtype=torch.float32), persistent=False)
+        head.weight = nn.Parameter((head.weight - centre).to(head.weight.dtype), requires_grad=False)
+
+
+def restore_logits(head: nn.Module, centre: Tensor) -> None:
+    """Undo that shift in float32, since a repetition penalty reads each logit's size and sign."""
+    head.register_forward_hook(lambda _, inputs, logits: widened(logits).add_(inputs[0].to(centre) @ centre[:, None]))

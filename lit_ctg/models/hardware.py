@@ -2,10 +2,14 @@
 
 import ctypes
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
+import numpy as np
+import psutil
 import torch
 
 from lit_ctg.errors import UserError, first_line, unknown
@@ -19,7 +23,6 @@ class Placement:
 
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     dtype: torch.dtype = torch.float32
-    is_int8: bool = False  # of the linear layers' weights. All else has `dtype`
 
     @classmethod
     def named(cls, device: str = "auto", dtype: str = "float32") -> "Placement":
@@ -30,19 +33,15 @@ class Placement:
             found = torch.empty(0, device=device).device
         except (RuntimeError, AssertionError, ImportError) as error:
             raise UserError(f"Cannot use the device {device} ({first_line(error)}). Try --device cpu.") from None
-        if dtype != "int8":
-            return cls(found, getattr(torch, dtype))
-        if not has_onednn(found):
-            raise UserError("int8 needs an x86 CPU with AVX2. Give --device cpu on one, or --dtype bfloat16.")
-        return cls(found, is_int8=True)
+        return cls(found, getattr(torch, dtype))
 
     @property
     def dtype_name(self) -> str:
-        return "int8" if self.is_int8 else str(self.dtype).removeprefix("torch.")
+        return str(self.dtype).removeprefix("torch.")
 
     @property
     def is_coarse(self) -> bool:
-        return self.is_int8 or self.dtype.itemsize == 2
+        return self.dtype.itemsize == 2
 
 
 def default_device() -> str:
@@ -59,6 +58,26 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def free_memory(device: torch.device) -> int:
+    """In bytes. A container's limit counts, which the system's own figure ignores."""
+    if device.type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + unused
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):
+        return min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
+    return free
+
+
+def upload(parts: Sequence[Any], device: torch.device, dtype: torch.dtype = torch.long) -> list[torch.Tensor]:
+    """Arrays or nested lists as tensors, in one transfer that does not wait for the device."""
+    arrays = [np.asarray(part, np.float64 if dtype.is_floating_point else np.int64) for part in parts]
+    if not arrays:
+        return []
+    whole = torch.from_numpy(np.concatenate(arrays, axis=None)).to(dtype).to(device, non_blocking=True)
+    return [part.view(array.shape) for part, array in zip(whole.split([a.size for a in arrays]), arrays, strict=True)]
 
 
 def release_memory() -> None:

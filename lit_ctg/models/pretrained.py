@@ -20,7 +20,7 @@ from transformers.utils import cached_file
 from lit_ctg.errors import UserError, first_line, require
 from lit_ctg.migrations import former_revision
 from lit_ctg.models.folders import PREFIX, folder_revision
-from lit_ctg.models.frozen import speed_up, widen_attention
+from lit_ctg.models.frozen import replace_attention, speed_up
 from lit_ctg.models.hardware import Placement
 from lit_ctg.models.linear import linear_for
 
@@ -138,8 +138,7 @@ class Pretrained:
 
     def prepare(self, model: nn.Module) -> None:
         speed_up(model, linear_for(self.placement))
-        if self.placement.device.type == "cpu" and self.placement.dtype.itemsize == 2:
-            widen_attention(model)
+        replace_attention(model)
 
     def refuse_float16(self) -> None:
         if self.config.model_type.endswith("t5"):
@@ -158,11 +157,11 @@ class Pretrained:
         encoded = self.tokenizer(list(texts), add_special_tokens=False, split_special_tokens=True, verbose=False)
         return encoded["input_ids"]
 
-    def token_texts(self, tokens: Iterable[int]) -> list[str]:
+    def token_texts(self, tokens: Iterable[int], with_special: bool = False) -> list[str]:
         """Each is decoded after another, since some tokenizers drop the space that marks the start of a word."""
         before = self.tokenizer.encode("a", add_special_tokens=False)
         pairs = [[*before, token] for token in tokens]
-        return [text[1:] for text in self.tokenizer.backend_tokenizer.decode_batch(pairs, skip_special_tokens=True)]
+        return [text[1:] for text in self.tokenizer.backend_tokenizer.decode_batch(pairs, not with_special)]
 
     def render(self, turns: list[dict[str, str]], options: Mapping[str, Any], is_open: bool = True) -> str:
         """A conversation in the chat template, with its special tokens. An open one asks for the assistant's turn."""

@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lit_ctg.errors import UserError, first_line, require
 from lit_ctg.files import atomic
-from lit_ctg.models.frozen import speed_up, widen_attention
+from lit_ctg.models.frozen import replace_attention, speed_up
 from lit_ctg.models.pretrained import Pretrained
 
 
@@ -23,7 +23,7 @@ def trainable(origin: Pretrained, lora_rank: int = 0, dropout: float | None = No
         options |= {name: dropout for name in vars(origin.config) if re.search(r"dropout(_rate)?$|pdrop$", name)}
     model = origin.load(**options)
     speed_up(model)
-    widen_attention(model)
+    replace_attention(model)
     for table in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
         table.requires_grad_(False)
     if lora_rank:

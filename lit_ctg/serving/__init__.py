@@ -1,1 +1,1 @@
-"""A page for people and an API for programs, on one engine."""
+"""A page for people and an API for programs, on one scheduler."""

@@ -13,8 +13,8 @@ from starlette.responses import JSONResponse
 from lit_ctg.serving.limits import RefusalError
 
 # Gradio has many more routes, some of which serve, take or fetch files.
-ROUTES = ("/", "/health", "/config", "/theme.css", "/favicon.ico", "/manifest.json")
-ROUTES += tuple(f"/gradio_api/{name}" for name in ("info", "queue/join", "queue/data", "cancel", "reset"))  # type: ignore[assignment]
+ROUTES = ("/", "/health", "/metrics", "/config", "/theme.css", "/favicon.ico", "/manifest.json")
+ROUTES += tuple(f"/gradio_api/{name}" for name in ("info", "app_id", "queue/join", "queue/data", "cancel", "reset"))  # type: ignore[assignment]
 FOLDERS = ("/v1/", "/assets/", "/static/", "/svelte/", "/gradio_api/heartbeat/")
 POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'none'"
 KINDS = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}

@@ -6,6 +6,14 @@ from lit_ctg.errors import UserError
 from lit_ctg.options import Options
 
 
+class RefusalError(UserError):
+    """With its HTTP status, and the parameter at fault."""
+
+    def __init__(self, message: str, status: int = 400, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param = status, param
+
+
 class Limits(Options):
     max_body_bytes: int = Field(1_000_000, ge=1)
     """Of a request."""
@@ -19,11 +27,9 @@ class Limits(Options):
     """Requests that are waiting or being written."""
     batch_size: int = Field(64, ge=1)
     """The most texts to write together."""
+    drain_seconds: float = Field(25, ge=0)
+    """How long requests under way may go on after SIGTERM or Ctrl-C."""
 
-
-class RefusalError(UserError):
-    """With its HTTP status, and the parameter at fault."""
-
-    def __init__(self, message: str, status: int = 400, param: str | None = None) -> None:
-        super().__init__(message)
-        self.status, self.param = status, param
+    def check_length(self, *texts: object) -> None:
+        if (count := sum(len(str(text or "")) for text in texts)) > self.max_prompt_characters:
+            raise RefusalError(f"The texts have {count:,} characters, and the limit is {self.max_prompt_characters:,}.")

@@ -9,6 +9,7 @@ from lit_ctg.evaluation import tables
 from lit_ctg.evaluation.figures import drawing
 from lit_ctg.files import write_text
 from lit_ctg.sweeps.workers import Sweep
+from lit_ctg.terminal import as_text
 from lit_ctg.training.run import dump
 from lit_ctg.training.stage import parse_stages
 
@@ -41,7 +42,7 @@ def write_results(sweep: Sweep, study: Any) -> str:
     _plot(sweep, [trial for trial in trials if trial.state.name == "COMPLETE"], front)
     recipe = space.recipe(sweep.overrides, best.params, {"trainer.default_root_dir": sweep.root / "best"})
     write_text(sweep.root / "best.yaml", dump(parse_stages(recipe)))
-    return tables.as_text([[f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in row] for row in rows])
+    return as_text([[f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in row] for row in rows])
 
 
 def _plot(sweep: Sweep, trials: list[Any], front: set[int]) -> None:

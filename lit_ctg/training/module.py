@@ -4,57 +4,31 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from pydantic_core import to_jsonable_python
 from torch import Tensor, nn
 
+from lit_ctg import checkpoints
 from lit_ctg.data.loaders import run_seed
 from lit_ctg.errors import UserError
 from lit_ctg.files import digest
 from lit_ctg.models.cores import sharing
 from lit_ctg.models.folders import folder_revision, is_runs_model, strings_in
 from lit_ctg.models.hardware import Placement
-from lit_ctg.models.pretrained import Pretrained
+from lit_ctg.models.holder import ModelHolder
 from lit_ctg.training.shards import Shard
 
-FORMAT = 1
 Value = TypeVar("Value")
-Frozen = TypeVar("Frozen", bound=Pretrained)
 PRECISIONS = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}
 
 
-class Pin(NamedTuple):
-    name: str
-    revision: str
-
-
-_pins: ContextVar[dict[str, Pin] | None] = ContextVar("pins", default=None)
-
-
-@contextmanager
-def pinned(pins: dict[str, Pin]) -> Iterator[None]:
-    """Modules built inside take their pretrained models at a checkpoint's revisions."""
-    token = _pins.set(pins)
-    try:
-        yield
-    finally:
-        _pins.reset(token)
-
-
-class derived(cached_property[Value]):
-    """A cached property that is dropped whenever the module's weights or placement change."""
-
-
-class BaseModule(LightningModule):
-    """Checkpoints, reseeding and frozen models. A subclass calls `save_hyperparameters()` with plain arguments."""
+class BaseModule(LightningModule, ModelHolder):
+    """Checkpoints, reseeding and optimisers. A subclass calls `save_hyperparameters()` with plain arguments."""
 
     monitor: ClassVar[str] = "val/loss"  # chooses best.ckpt
     mode: ClassVar[Literal["min", "max"]] = "min"
@@ -63,60 +37,14 @@ class BaseModule(LightningModule):
     trains_on_own_text: ClassVar[bool] = False  # so that its `generation` options shape its weights
     watched: tuple[str, ...] = ("train/loss",)  # the logged keys that its dashboard shows, beside the text metrics
     parts: ClassVar[tuple[type[BaseModule], ...]] = ()  # modules that train some of its weights, in earlier stages
-    registry: ClassVar[dict[str, type[BaseModule]]] = {}
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        BaseModule.registry[cls.class_path()] = cls
-
-    @classmethod
-    def class_path(cls) -> str:
-        return f"{cls.__module__}.{cls.__qualname__}"
 
     def __init__(self) -> None:
         super().__init__()
-        self.placement = Placement()
-        self.needed: dict[str, Pretrained] = {}  # what a checkpoint cannot do without, by role
         self.model_folder: Path | None = None  # where a recipe wants the export
-        self.helpers: list[Pretrained] = []  # rewards and judges
-        self.register_load_state_dict_post_hook(BaseModule._drop_derived)
-
-    def _drop_derived(self, *_: Any) -> None:
-        for name in [name for name in vars(self) if isinstance(getattr(type(self), name, None), derived)]:
-            del vars(self)[name]
-
-    def pretrained(self, role: str, kind: type[Frozen], name: str) -> Frozen:
-        """A frozen model that the trained weights belong to. Checkpoints name its revision."""
-        pin = (_pins.get() or {}).get(role)
-        self.needed[role] = model = kind(name, pin.revision if pin and pin.name == name else None)
-        if pin:
-            _check_same(model, pin)
-        return model
-
-    def helper(self, kind: type[Frozen], name: str) -> Frozen:
-        """A frozen model for training or judging. It is fetched on first use, so `generate` never needs it."""
-        for model in (*self.needed.values(), *self.helpers):
-            if isinstance(model, kind) and model.name == name:
-                return model
-        self.helpers.append(added := kind(name, placement=self.placement))
-        return added
 
     def check(self) -> dict[str, str]:
         """Refuse bad options before any long work. Returns the revisions of the models that training reads."""
         return {role: model.revision for role, model in self.needed.items()}
-
-    def place(self, device: str = "auto", dtype: str = "float32") -> Self:
-        """Move to a device. Frozen models take `dtype`; trained weights never go below float32."""
-        self._place_frozen(Placement.named(device, dtype))
-        return self.to(self.placement.device, torch.promote_types(self.placement.dtype, torch.float32))
-
-    def _place_frozen(self, placement: Placement) -> None:
-        for model in self.needed.values() if placement.dtype == torch.float16 else ():
-            model.refuse_float16()
-        self.placement = placement
-        self._drop_derived()
-        for model in (*self.needed.values(), *self.helpers):
-            model.place(placement)
 
     def setup(self, stage: str) -> None:
         dtype = PRECISIONS.get(str(self.trainer.precision).partition("-")[0], torch.float32)
@@ -213,7 +141,7 @@ class BaseModule(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         pins = {role: [model.name, model.revision] for role, model in self.needed.items()}
-        checkpoint["lit_ctg"] = {"format": FORMAT, "class_path": self.class_path(), "pretrained": pins}
+        checkpoint["lit_ctg"] = {"format": checkpoints.FORMAT, "class_path": self.class_path(), "pretrained": pins}
         checkpoint["lit_ctg"]["run_models"] = self.run_models
         checkpoint["hyper_parameters"] = to_jsonable_python(dict(self.hparams))
 
@@ -223,24 +151,14 @@ class BaseModule(LightningModule):
         names = filter(is_runs_model, strings_in(to_jsonable_python(dict(self.hparams))))
         return {name: folder_revision(Path(name)) for name in names if Path(name).is_dir()}
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        for role, pin in checkpoint["lit_ctg"]["pretrained"].items():
-            if role in self.needed:
-                _check_same(self.needed[role], Pin(*pin))
-
-    @classmethod
-    def open(cls, path: str | Path, device: str = "auto", dtype: str = "float32", **options: Any) -> Self:
-        """A checkpoint that must hold this kind of module."""
-        module = cls.load_from_checkpoint(path, **options)
-        if not isinstance(module, cls):
-            raise UserError(f"{path} holds a {type(module).__name__}. Give the checkpoint of a {cls.__name__}.")
-        return module.place(device, dtype)
+    on_load_checkpoint = ModelHolder.on_load_checkpoint  # in place of Lightning's, which does nothing
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, map_location: Any = None, **options: Any) -> Any:  # type: ignore[override]
-        from lit_ctg.training.checkpoints import load_module
-
-        return load_module(checkpoint_path, **options).place(str(map_location or "cpu"))
+        checkpoint = checkpoints.relocated(checkpoint_path)
+        return checkpoints.opened(checkpoints.class_of(checkpoint), checkpoint, options).place(
+            str(map_location or "cpu")
+        )
 
 
 class LossModule(BaseModule):
@@ -273,11 +191,3 @@ class LossModule(BaseModule):
 def from_all_processes(trainer: Trainer, items: list[Value]) -> list[Value]:
     """Every process's items, in the order of their ranks. All of them must call this."""
     return [item for rank in range(trainer.world_size) for item in trainer.strategy.broadcast(items, src=rank)]
-
-
-def _check_same(model: Pretrained, pin: Pin) -> None:
-    if not model.has_revision(pin.revision):
-        raise UserError(
-            f"The checkpoint was trained with {pin.name} at revision {pin.revision}, and works with that model alone. "
-            f"{model.name} is another model. Use the first, or train again with this one."
-        )

@@ -1,110 +1,33 @@
-"""The base of the modules that fine-tune a model to answer a prompt with a text. E is the end-of-text token."""
+"""The base of the modules that fine-tune a model to answer a prompt with a text."""
 
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-from pydantic import Field
 from torch import Tensor
 from transformers import DynamicCache
 
-from lit_ctg.data.pairs import Pair
-from lit_ctg.errors import UserError
 from lit_ctg.evaluation.options import Evaluation
-from lit_ctg.generation.backbone import LocalBackbone, Snapshot
-from lit_ctg.generation.conditioning import Conditioning
-from lit_ctg.generation.loop import Stepper
-from lit_ctg.generation.rows import Prompt, Row, check_unicode
-from lit_ctg.generation.settings import ROW_OPTIONS, Settings
+from lit_ctg.generation.pair_generator import PairGenerator, Scored, Tuning
+from lit_ctg.generation.pairs import Pair
+from lit_ctg.generation.settings import Settings
 from lit_ctg.models.abilities import decoder_start_id
+from lit_ctg.models.conditioning import Conditioning
 from lit_ctg.models.hardware import inference
-from lit_ctg.models.tuned import trainable
-from lit_ctg.options import Options
+from lit_ctg.models.likelihood import is_predicted, scored_logits
 from lit_ctg.training.controller import Controller
-from lit_ctg.training.losses import is_predicted, scored_logits, token_nats
-from lit_ctg.training.module import derived, from_all_processes
+from lit_ctg.training.module import from_all_processes
 
 WORD = re.compile(r"\w+|[^\w\s]")  # for perplexity per word, a punctuation mark is one
 
 
-class Tuning(Options):
-    learning_rate: float = Field(3e-4, gt=0)
-    """AdamW's peak rate for the pretrained weights."""
-    weight_decay: float = Field(0, ge=0)
-    warm_up: float = Field(0.05, gt=0, lt=1)
-    """The share of the steps over which the rate rises."""
-    dropout: float | None = Field(0, ge=0, lt=1)
-    """None keeps the backbone's own. A single epoch has no need of it, and it is slow on a CPU."""
-    lora_rank: int = Field(0, ge=0, le=1024)
-    """The rank of an adapter on every linear layer. 0 tunes the layers themselves."""
-
-
-class Scored(NamedTuple):
-    """N scored tokens of B pairs."""
-
-    logits: Tensor  # [N, V]
-    states: Tensor  # [N, D]
-    targets: Tensor  # [N]
-    counts: list[int]  # [B]
-
-    def nats(self) -> Tensor:
-        """[B]"""
-        return torch.stack([part.sum() for part in token_nats(self.logits, self.targets).split(self.counts)])
-
-
-class PairWriter(Controller):
-    """A causal model reads `E prompt E text E`. An encoder-decoder reads the prompt and writes the text."""
-
-    separator = "\n"
+class PairWriter(PairGenerator[Any], Controller):
     watched: tuple[str, ...] = ("train/loss", "val/text_perplexity_per_token")
-    prompted = True  # otherwise it learns from texts alone, and a prompt is a text's opening
 
     def __init__(self, backbone: str, tuning: Tuning, generation: Settings, evaluation: Evaluation) -> None:
-        super().__init__(backbone, generation, evaluation)
-        self.tuning = tuning
-        self.model = trainable(self.backbone, tuning.lora_rank, tuning.dropout).train()
-        self.backbone.centre_head(self.model)
-        self.end = self.backbone.tokenizer.eos_token_id
+        super().__init__(backbone, tuning, generation, evaluation)
         self.measured: list[dict[str, Any]] = []
-
-    @property
-    def table(self) -> Tensor:
-        return self.model.get_input_embeddings().weight
-
-    @derived
-    def tuned(self) -> LocalBackbone:
-        return Snapshot(self.backbone, self.model)
-
-    def opening(self, prompt: Sequence[int]) -> list[int]:
-        """What the model reads before it writes."""
-        if self.backbone.config.is_encoder_decoder:
-            return [*prompt, self.end]
-        return [self.backbone.start_id, *prompt, *[self.end] * self.prompted]
-
-    # Writing
-
-    def check_settings(self, settings: Settings) -> None:
-        if settings.chat:
-            raise UserError(f"A {type(self).__name__} was tuned on plain prompts. Leave out --chat.")
-
-    def prompt_ids(self, prompt: Prompt) -> list[int]:
-        if not isinstance(prompt.content, str):
-            raise UserError(f"a {type(self).__name__} takes a plain prompt, not messages. Give a text.")
-        check_unicode(prompt.content + (prompt.control or ""))
-        return self.backbone.plain_ids([prompt.content])[0]
-
-    def encode(self, prompt: Prompt, settings: Settings, strength: float) -> list[int]:
-        return self.opening(self.backbone.fit(self.prompt_ids(prompt), settings, reserved=len(self.opening([]))))
-
-    def stepper(self, settings: Settings) -> Stepper:
-        return self.tuned.stepper()
-
-    def batch_key(self, settings: Settings) -> Any:
-        return settings.model_dump(exclude=ROW_OPTIONS)
-
-    def steer(self, rows: Sequence[Row], streaming: bool) -> Iterator[Row]:
-        return self.tuned.write(rows, lambda: self.stepper(rows[0].settings), streaming)
 
     # Scoring
 

@@ -11,11 +11,11 @@ from typing import Any, Literal
 
 from pydantic_core import to_jsonable_python
 
+from lit_ctg import checkpoints, migrations
 from lit_ctg.data.module import CHANGED_DATA
 from lit_ctg.errors import UserError
 from lit_ctg.files import digest
 from lit_ctg.generation.settings import OPERATIONAL
-from lit_ctg.training import checkpoints
 from lit_ctg.training.stage import Stage, listed
 
 # Changing one of these continues a stage from its checkpoint.
@@ -23,7 +23,7 @@ DECODING = ("model.generation.", "model.evaluation.", "data.eval_prompts")
 LIMITS = ("max_steps", "max_epochs", "min_steps", "min_epochs", "max_time")
 ADJUSTABLE = (*DECODING, *(f"trainer.{name}" for name in LIMITS))
 ROLLOUT_OPTIONS = tuple(f"model.generation.{name}" for name in ("max_new_tokens", "chat", "max_thinking_tokens"))
-OPEN_MAPPINGS = ("chat_template_kwargs", "api_extra")  # each is one option, as its keys come and go
+OPEN_MAPPINGS = ("chat_template_kwargs", "api_extra", "logit_bias")  # each is one option, as its keys come and go
 # The trainer's options that shape the weights. The rest are hardware and logging.
 SHAPING = (
     "accumulate_grad_batches",
@@ -166,7 +166,7 @@ def _compare(step: Step, old: dict[str, Any], follows_new_work: bool) -> None:
 
 
 def _changed(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    return [key for key, value in new.items() if value != old.get(key, value)]
+    return [key for key, value in new.items() if value != migrations.current_class(old.get(key, value))]
 
 
 def _is_beyond_limit(checkpoint: dict[str, Any], stage: Stage) -> bool:

@@ -12,6 +12,7 @@ import yaml
 
 from lit_ctg.errors import UserError, unknown
 from lit_ctg.files import configs_folder
+from lit_ctg.migrations import current_class
 
 SECTIONS = ("model", "data", "trainer", "checkpoint", "tracking", "seed_everything")
 STAGE_KEYS = ("name", "run", "init_from", "shares")
@@ -101,6 +102,7 @@ def _checked(config: Any, keys: tuple[str, ...], what: str) -> Config:
         if isinstance(section := config.get(key), dict):
             bare = {name: section.pop(name) for name in section.keys() - {"class_path", "init_args", "dict_kwargs"}}
             section["init_args"] = (section.get("init_args") or {}) | bare
+            section |= {name: current_class(section[name]) for name in section.keys() & {"class_path"}}
     return config
 
 

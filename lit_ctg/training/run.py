@@ -13,14 +13,16 @@ import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_only
 
+from lit_ctg import checkpoints
 from lit_ctg.errors import UserError
-from lit_ctg.evaluation.tables import as_text
+from lit_ctg.exports import locate
 from lit_ctg.files import write_json, write_text
 from lit_ctg.generation.outputs import write_results
-from lit_ctg.training import checkpoints
+from lit_ctg.models.holder import pinned
+from lit_ctg.terminal import as_text
+from lit_ctg.training.checkpoints import start_from
 from lit_ctg.training.controller import Controller
-from lit_ctg.training.exports import locate
-from lit_ctg.training.module import from_all_processes, pinned
+from lit_ctg.training.module import from_all_processes
 from lit_ctg.training.ownership import in_use, is_occupied, keep_results, owning
 from lit_ctg.training.plan import Step, plan
 from lit_ctg.training.recipe import Recipe
@@ -122,7 +124,7 @@ def _run(step: Step, config: str, more: Sequence[Callback]) -> None:
         step.record = step.record | {"shards": len(stage.shards)}
     sources = [stage.resolve(stage.init_from), *(part.checkpoints / "last.ckpt" for part in stage.parts)]
     for source in filter(None, [] if resume else sources):
-        checkpoints.start_from(stage.module, checkpoints.read(source))
+        start_from(stage.module, checkpoints.read(source))
     interruption, gradients = Interruption(), FiniteGradients()
     callbacks: tuple[Callback, ...] = _Opening(step, config), interruption, *more
     if stage.kind == "sample":

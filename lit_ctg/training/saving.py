@@ -8,8 +8,8 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from pydantic import Field
 
+from lit_ctg.checkpoints import read
 from lit_ctg.options import Options
-from lit_ctg.training.checkpoints import read
 from lit_ctg.training.stopping import FiniteGradients, Interruption
 
 

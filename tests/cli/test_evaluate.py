@@ -8,6 +8,7 @@ import lit_ctg
 from lit_ctg.evaluation.tuning import Trial, strongest
 from lit_ctg.models.pretrained import Pretrained
 from lit_ctg.scoring.classifier import Classifier
+from lit_ctg.training.module import BaseModule
 from tests import tiny
 from tests.helpers import EVERY_METRIC, cli, flags, judges, refusal, rows_of, shell, tiny_recipe, write_rows
 
@@ -209,7 +210,7 @@ def test_the_grammar_recipe_gives_a_judge(trained, models, tmp_path):
     folder = trained("judges/grammar").parents[1] / "model"
     options = {"grammar_model": folder, "grammar_label": "positive", "metrics": "grammar", "output": tmp_path / "out"}
     cli("evaluate", "--input", texts(tmp_path / "a.jsonl", " good"), *flags(options))
-    module = lit_ctg.training.checkpoints.load_module(trained("judges/grammar"))
+    module = BaseModule.load_from_checkpoint(trained("judges/grammar"))
     expected = module.model(**module.reads_with.tokenizer("p0 good", return_tensors="pt")).logits.softmax(dim=1)[0, 1]
     assert report(tmp_path / "out")["a"]["grammar"]["value"] == pytest.approx(expected.item(), rel=1e-4)
 

@@ -6,8 +6,8 @@ from collections import defaultdict
 import pytest
 
 import lit_ctg
-from lit_ctg.cli.terminal import printable
 from lit_ctg.generation.outputs import OutputFile
+from lit_ctg.terminal import printable
 from tests.helpers import cli, refusal, rows_of, write_rows
 
 PROMPTS = ["The", "The film number 3 was good and", "", "Ein schöner 😀 Tag\u2028", "The book was"]

@@ -10,10 +10,12 @@ from transformers import DynamicCache, TopPLogitsWarper
 
 import lit_ctg
 from lit_ctg.baselines.untrained import BestOfN, Prompting, WeightedDecoding
+from lit_ctg.generation.generator import generate_rows
 from lit_ctg.generation.settings import Settings
 from lit_ctg.scoring.classifier import Classifier
 from lit_ctg.scoring.rewards import Reward
-from tests.helpers import cli, refusal, rows_of, tiny_recipe
+from lit_ctg.training.controller import Controller
+from tests.helpers import cli, refusal, rows_of, scores_along, tiny_recipe
 
 PROMPTS = ["T", "The film number 3 was good and", "", "The book was"]
 TRAINED = ["fudge", "dexperts", "class-conditional", "gedi", "pplm"]
@@ -21,7 +23,7 @@ TRAINED = ["fudge", "dexperts", "class-conditional", "gedi", "pplm"]
 
 @pytest.fixture
 def load(trained):
-    return lambda name: lit_ctg.load(trained(f"baselines/{name}"), dtype="float64")
+    return lambda name: Controller.load_from_checkpoint(trained(f"baselines/{name}")).place("cpu", "float64")
 
 
 def next_logits(model, ids):
@@ -30,19 +32,13 @@ def next_logits(model, ids):
 
 @torch.no_grad()
 def assert_rule(module, expected, steps=4, **options):
-    """`expected` gives the next token's log-weights for a whole text. A row leaves the batch on the way."""
-    rows = module.rows(PROMPTS, **options)
-    stepper, texts = module.stepper(rows[0].settings), [list(row.prompt_ids) for row in rows]
-    scores = stepper.start(rows)
-    for step in range(steps):
-        wanted = torch.stack([expected(ids) for ids in texts])
+    """`expected` gives the next token's log-weights for a whole text. A row leaves on the way, and another joins."""
+    rows = module.rows(PROMPTS, batch_size=3, **options)
+    prompts = [list(row.prompt_ids) for row in rows]
+    found = scores_along(module, rows, lambda _, __, scores: scores[1:].argmax() + 1, [steps, 2, steps, steps])
+    for row, prompt, scores in zip(rows, prompts, found, strict=True):
+        wanted = torch.stack([expected(prompt + row.tokens[:step]) for step in range(len(scores))])
         torch.testing.assert_close(scores.softmax(dim=1), wanted.softmax(dim=1), atol=1e-6, rtol=1e-4)
-        tokens = scores[:, 1:].argmax(dim=1) + 1
-        if step == 1:
-            stepper.keep(torch.tensor([3, 1, 2]))
-            texts, tokens = [texts[3], texts[1], texts[2]], tokens[[3, 1, 2]]
-        texts = [[*ids, token] for ids, token in zip(texts, tokens.tolist(), strict=True)]
-        scores = stepper.step(tokens)
 
 
 def test_weighted_decoding(models):
@@ -160,14 +156,15 @@ def test_training_learns_the_label(name, label, wanted, other, models, reviews, 
         "model.label": label,
     }
     cli("fit", *tiny_recipe(f"baselines/{name}", models, reviews, tmp_path, **longer, **{"data.max_tokens": 24}))
-    module = lit_ctg.load(tmp_path / "checkpoints" / "last.ckpt")
+    module = Controller.load_from_checkpoint(tmp_path)
     rows = module.rows("The film number 7 was", strength_unit=3)
     ids = [module.backbone.tokenizer.encode(word)[0] for word in (wanted, other)]
     if name == "fudge":  # a random backbone seldom offers these words, so ask the classifier itself
         odds = module(torch.tensor([[*rows[0].prompt_ids, token] for token in ids]))[:, -1]
     else:
-        stepper = module.stepper(rows[0].settings)
-        odds = (stepper.steppers[1].start(rows) - stepper.steppers[2].start(rows))[0, ids]
+        followers = module.steering(rows[0].settings).followers
+        first, second = (next_logits(model.model, prompt(rows[0].prompt_ids)) for model, prompt in followers)
+        odds = (first - second)[ids]
     assert odds[0] > odds[1] + 1
 
 
@@ -179,10 +176,8 @@ def test_best_of_n_keeps_the_highest_reward_and_best_of_1_is_plain(models):
     assert [result.text for result in one] == [result.text for result in plain]
     judge = Classifier(models.sentiment)
     for at, prompt in enumerate(PROMPTS):
-        drafts = [row for _ in range(9) for row in module.rows([{"id": at, "prompt": prompt}])]
-        for draw, draft in enumerate(drafts):
-            draft.draw = draw
-        list(module.backbone.write(drafts))
+        (row,) = module.rows([{"id": at, "prompt": prompt}])
+        generate_rows(drafts := [row.draft(draw=draw) for draw in range(9)])
         rewards = judge.log_odds([prompt + draft.text for draft in drafts], "positive")
         assert len({draft.text for draft in drafts}) == 9
         assert (three[at].text, nine[at].text) == (drafts[rewards[:3].argmax()].text, drafts[rewards.argmax()].text)

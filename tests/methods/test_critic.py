@@ -11,15 +11,14 @@ from scipy.stats import chisquare
 
 import lit_ctg
 from lit_ctg import UserError
-from lit_ctg.generation.rows import Prompt, Row
-from lit_ctg.generation.sampling import choose
-from lit_ctg.generation.siblings import SiblingStepper
-from lit_ctg.methods.critic.decoding import boosts
+from lit_ctg.generation.generator import generate_rows
+from lit_ctg.generation.rows import Prompt
+from lit_ctg.methods.critic.decoding import CriticSteering, boosts
 from lit_ctg.methods.critic.losses import clipped_value_loss, lambda_returns
 from lit_ctg.methods.critic.module import CriticControl
 from lit_ctg.methods.critic.rollouts import roll_out
 from lit_ctg.methods.critic.settings import CriticSettings
-from tests.helpers import VOWELS, cli, mean_vowels, randomised, tiny_recipe
+from tests.helpers import VOWELS, cli, drawn, mean_vowels, randomised, scores_along, tiny_recipe
 from tools.benchmarks import published_critic
 
 PAPER = CriticSettings(rule="exact", exponent=1, max_boost=None, centre=False, steer_end=True, top_p=1)
@@ -91,7 +90,7 @@ def test_3_training_changes_no_backbone_weight_and_runs_no_backbone_pass(models,
 def test_4_stored_states_are_those_of_a_full_pass(models, critic, strength):
     module = untrained(models.gpt2, critic, max_new_tokens=9, stop=["e", "a"], num_samples=3, strength=strength)
     rows, window = module.rows(PROMPTS), module.view.prompt_window
-    stored = roll_out(module.backbone, rows, lambda: module.stepper(rows[0].settings), module.view)
+    stored = roll_out(rows, module.steering(rows[0].settings), module.view)
     assert len({len(row.tokens) for row in rows}) > 1
     assert len(rows[0].prompt_ids) == 1
     for row, states, is_real, tokens in zip(rows, *stored[:3], strict=True):
@@ -107,7 +106,7 @@ def test_4_stored_states_are_those_of_a_full_pass(models, critic, strength):
 def test_5_no_control_is_the_backbones_own_text(models, change):
     module = untrained(models.gpt2, exponent=5)
     plain = module.backbone.rows([Prompt(at, text) for at, text in enumerate(PROMPTS)], module.generation)
-    list(module.backbone.write(plain))
+    generate_rows(plain)
     assert [result.text for result in module.generate(PROMPTS)] != [row.text for row in plain]
     if change == "constant critic":
         torch.nn.init.zeros_(module.critic.head.weight)
@@ -120,8 +119,8 @@ def test_6_hand_worked_weights_and_their_frequencies():
     scores = torch.tensor([[0.5, 0.3, 0.2]]).log()
     scores[:, :2] += boosts(torch.zeros(1), torch.tensor([[0.25, 0.75]]).logit(), scores[:, :2], PAPER)
     assert scores.softmax(dim=1)[0].tolist() == pytest.approx([5 / 18, 1 / 2, 2 / 9])
-    drawn = Counter(choose(scores.repeat(3600, 1), [Row(Prompt(n, ""), [0], PAPER) for n in range(3600)], []))
-    assert chisquare([drawn[token] for token in range(3)], [1000, 1800, 800]).pvalue > 0.001
+    counts = Counter(drawn(scores.repeat(3600, 1), [PAPER] * 3600))
+    assert chisquare([counts[token] for token in range(3)], [1000, 1800, 800]).pvalue > 0.001
 
 
 def test_7_a_perfect_critic_samples_from_the_posterior():
@@ -148,20 +147,15 @@ def test_7_a_perfect_critic_samples_from_the_posterior():
 @torch.no_grad()
 def test_8_the_cached_rule_matches_eleven_passes_at_every_step(models, name):
     module = untrained(getattr(models, name), exponent=3)
-    stock, rows = module.backbone.load(), module.rows(PROMPTS)
-    stepper, texts = module.stepper(module.generation), [list(row.prompt_ids) for row in rows]
-    scores = stepper.start(rows)
-    for step in range(9):
+    stock, rows = module.backbone.load(), module.rows(PROMPTS, batch_size=2)
+
+    def pick(at, step, scores):  # at times, a token from the tail wins
+        return 1 + scores[1:].argsort(descending=True)[-1 if step % 3 == 1 else step]
+
+    for row, scores in zip(rows, scores_along(module, rows, pick, [5, 9, 9]), strict=True):
+        texts = [row.prompt_ids + row.tokens[:step] for step in range(len(scores))]
         expected = [published_critic.next_log_probabilities(stock, module.critic.head, ids, 10, 3) for ids in texts]
         torch.testing.assert_close(scores.log_softmax(dim=1), torch.stack(expected), atol=1e-4, rtol=0)
-        tokens = stepper.plain.candidates[:, step].clone()
-        if step % 3 == 1:
-            tokens[0] = scores[0].argmin()  # a token from the tail wins
-        if step == 5:
-            stepper.keep(torch.tensor([2, 1]))
-            texts, tokens = [texts[2], texts[1]], tokens[[2, 1]]
-        texts = [[*ids, token] for ids, token in zip(texts, tokens.tolist(), strict=True)]
-        scores = stepper.step(tokens)
 
 
 def test_8_greedy_text_is_the_published_loops(models):
@@ -174,12 +168,15 @@ def test_8_greedy_text_is_the_published_loops(models):
 
 @torch.no_grad()
 def test_8_permuting_the_candidates_only_permutes_their_states(models):
-    module, order = untrained(models.llama), torch.tensor([3, 0, 2, 1])
-    states = []
-    for candidates in (torch.arange(10, 14), torch.arange(10, 14)[order]):
-        stepper = SiblingStepper(module.backbone, module.view.layers)
-        stepper.start(module.rows(PROMPTS))
-        states.append(stepper.look_ahead(candidates.repeat(3, 1)))
+    module, order, states = untrained(models.llama), torch.randperm(40), []
+    steering, rows = CriticSteering(module.view), module.rows(PROMPTS, max_new_tokens=1)
+
+    def apply(logits, step):
+        states.extend(step.look_ahead(candidates.repeat(3, 1)) for candidates in (10 + torch.arange(40), 10 + order))
+        return logits
+
+    steering.apply = apply
+    roll_out(rows, steering, module.view)
     torch.testing.assert_close(states[0][:, order], states[1])
 
 
@@ -205,7 +202,7 @@ def test_decoding_sees_the_values_that_training_does(models, rule, monkeypatch):
     module = untrained(models.gpt2, "memory", rule=rule, candidates=330, max_new_tokens=5, min_new_tokens=5)
     rows, seen = module.rows(PROMPTS[1:2]), []
     monkeypatch.setattr("lit_ctg.methods.critic.decoding.boosts", lambda *args: seen.append(args[:3]) or 0 * args[1])
-    stored = roll_out(module.backbone, rows, lambda: module.stepper(module.generation), module.view)
+    stored = roll_out(rows, module.steering(module.generation), module.view)
     reading = module.critic(stored.states, stored.is_real)
     values = stored.steps(reading.value)[0]
     torch.testing.assert_close(torch.cat([value for value, _, _ in seen]), values)

@@ -15,14 +15,14 @@ from transformers import AutoModelForCausalLM
 import lit_ctg
 from lit_ctg.baselines.fine_tuned import FineTuned, PseudoAttention
 from lit_ctg.data.pairs import Pair, PairData, cut
-from lit_ctg.generation.conditioning import Conditioning
 from lit_ctg.methods.gspt_cvae.graph import build_graph, calibrate
 from lit_ctg.methods.gspt_cvae.losses import Gaussian, cyclic_beta, importance_nats, kl_divergence
 from lit_ctg.methods.gspt_cvae.module import GSPTCVAE
 from lit_ctg.methods.gspt_cvae.networks import normalised
 from lit_ctg.methods.gspt_cvae.options import LatentNetwork
+from lit_ctg.models.conditioning import Conditioning
 from lit_ctg.training.pair_writer import Tuning
-from tests.helpers import cli, logged, randomised, refusal, rows_of, tiny_recipe, weights, write_rows
+from tests.helpers import cli, logged, randomised, refusal, rows_of, scores_along, tiny_recipe, weights, write_rows
 from tools.benchmarks import published_gspt
 
 PAIRS = [Pair([5, 6, 7], [8, 9, 10, 11, 12], True, 0), Pair([20], [21, 22], True, 1), Pair([], [30] * 9, False, 2)]
@@ -163,23 +163,24 @@ def test_7_with_no_latent_the_decoder_is_the_stock_model(models, name):
 
 
 def assert_steps_match(module, rows, teach):
-    stepper, tokens = module.stepper(rows[0].settings), torch.tensor([[8, 9, 10], [20, 21, 22], [5, 5, 5]])
+    tokens = [[8, 9, 10], [20, 21], [5, 5, 5]]
+    pairs = [Pair(ids, text) for ids, text in zip(module.backbone.plain_ids(TEXTS), tokens, strict=True)]
     with torch.no_grad():
-        stepwise = torch.stack([stepper.start(rows), *(stepper.step(column) for column in tokens.T)], dim=1)
-        pairs = [Pair(ids, text) for ids, text in zip(module.backbone.plain_ids(TEXTS), tokens.tolist(), strict=True)]
-        torch.testing.assert_close(stepwise.flatten(0, 1), teach(pairs, stepper).logits)
+        expected = teach(pairs).logits.log_softmax(dim=1)
+    stepwise = torch.cat(scores_along(module, rows, [[*text, 1] for text in tokens]))
+    torch.testing.assert_close(stepwise.log_softmax(dim=1), expected)
 
 
 def test_8_stepwise_logits_are_the_teacher_forced_ones(module):
     rows = module.rows(TEXTS, max_new_tokens=5)
-    assert_steps_match(module, rows, lambda pairs, stepper: module.under(module.model, pairs, stepper.latents))
+    assert_steps_match(module, rows, lambda pairs: module.under(module.model, pairs, module.draw(rows)))
 
 
 @pytest.mark.parametrize(("kind", "name"), [(FineTuned, "gpt2"), (FineTuned, "t5"), (PseudoAttention, "llama")])
 def test_the_baselines_write_as_they_were_trained(models, kind, name):
     module = randomised(kind(backbone=getattr(models, name), tuning=Tuning(lora_rank=2 * (name == "gpt2"))), std=0.1)
     assert_steps_match(
-        module, module.rows(TEXTS, max_new_tokens=5), lambda pairs, _: module.predict_texts(module.model, pairs)
+        module, module.rows(TEXTS, max_new_tokens=5), lambda pairs: module.predict_texts(module.model, pairs)
     )
     first, second = (module.likelihoods([Pair([prompt], [8, 9])])[0]["nats"] for prompt in (5, 6))
     assert first != second

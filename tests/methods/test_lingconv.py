@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from transformers import T5ForConditionalGeneration
 
 import lit_ctg
+from lit_ctg.engine.scheduler import complete
 from lit_ctg.methods.lingconv import extractor as extraction
 from lit_ctg.methods.lingconv import search
 from lit_ctg.methods.lingconv.attributes import COUNT, NAMES, index
@@ -102,7 +103,7 @@ def test_2_stepwise_and_teacher_forced_passes_agree_in_logits_and_gradients(modu
     drafts = [module.draft(sentence) for sentence in sentences_of(module, max_new_tokens=7, by_sentence=False)]
     for draft in drafts:
         draft.embedded = module.embed_source(draft)
-    for draft, slope in zip(module.decode(drafts), search.gradients(module, drafts), strict=True):
+    for draft, slope in zip(complete(module.decode(drafts), 64), search.gradients(module, drafts), strict=True):
         source, aim, own = draft.embedded.clone().requires_grad_(), *map(module.tensor, (draft.aim, draft.sentence.own))
         tokens, logits = published_lingconv.decode(module, source, aim, own, 7)
         assert tokens == draft.tokens

@@ -16,10 +16,9 @@ from scipy.stats import chisquare
 import lit_ctg
 from lit_ctg import UserError
 from lit_ctg.baselines.mix_match import MixMatch
-from lit_ctg.generation import steppers
-from lit_ctg.generation.drafts import Draft, LocalDrafter, Request, RollbackStepper
+from lit_ctg.engine.scheduler import complete
+from lit_ctg.generation.drafts import Draft, DraftRequest, LocalDrafter
 from lit_ctg.generation.rows import Prompt, Row
-from lit_ctg.generation.steppers import CausalStepper
 from lit_ctg.methods.scope.data import Pairs, ScopeData, Stream
 from lit_ctg.methods.scope.editing import Block, Editor, edit
 from lit_ctg.methods.scope.judging import EditJudge
@@ -232,7 +231,8 @@ def test_7_rounds_follow_the_chain_and_reuse_unchanged_logits():
     )
     settings = ScopeSettings(edits="sample", rounds=3)
     blocks = [
-        Block(Row(Prompt(n, ""), [], settings, 1), [0, 0], 0, [], "", np.random.default_rng(n)) for n in range(3000)
+        Block(Row(None, [], settings, Prompt(n, ""), 1), [0, 0], 0, [], "", np.random.default_rng(n))
+        for n in range(3000)
     ]
     editor = Editor(
         lambda ids, *_: passes.append(len(ids)) or table[ids[:, 0], ids[:, 1]].flatten(0, 1), torch.zeros(2)
@@ -255,7 +255,7 @@ def copying(module):
     "options", [{"rounds": 0, "block_size": 1}, {"rounds": 0, "block_size": 7}, {"block_size": 16}]
 )
 def test_8_with_no_edit_the_text_is_plain_greedy_decoding(real, options, monkeypatch):
-    monkeypatch.setattr("lit_ctg.methods.scope.generating.edit_logits", copying(real))
+    monkeypatch.setattr("lit_ctg.methods.scope.generator.edit_logits", copying(real))
     prompts, greedy = ["The hotel was", "Sign up today.", "In 1984, the", ""], {"temperature": 0, "max_new_tokens": 20}
     plain = texts(real.generate(prompts, strength=0, **greedy))
     assert texts(real.generate(prompts, **greedy, **options)) == plain
@@ -269,49 +269,21 @@ def real():
     return module.eval().place("cpu")
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", "mistral", "gemma2"])
-@torch.no_grad()
-def test_9_rolling_the_cache_back_is_reading_again(models, name):
-    module, random, read = untrained(models, backbone=name), np.random.default_rng(0), []
-    stepper, rows = RollbackStepper(module.backbone), module.rows(PROMPTS)
-    stepper.start(rows)
-    module.backbone.model.get_input_embeddings().register_forward_hook(
-        lambda _, inputs, __: read.append(inputs[0].shape[1])
-    )
-    for edited in ([0, 3, None], [3, 3, 3], [None, None, None], [2, None, 1]):
-        for _ in range(4):
-            tokens = random.integers(5, 250, 3).tolist()
-            stepper.step(torch.tensor(tokens))
-            for row, token in zip(rows, tokens, strict=True):
-                row.tokens.append(token)
-        edits = [
-            row.tokens if at is None else [*row.tokens[:at], *[3] * (1 + at % 2), *row.tokens[at + 1 :]]
-            for row, at in zip(rows, edited, strict=True)
-        ]
-        rows = [Row(row.prompt, row.prompt_ids + new, row.settings, 1) for row, new in zip(rows, edits, strict=True)][
-            ::-1
-        ]
-        found = stepper.start(rows)
-        assert read[-1] <= 4
-        torch.testing.assert_close(found, CausalStepper(module.backbone).start(rows), atol=1e-5, rtol=0)
-
-
 @pytest.mark.parametrize("name", ["gpt2", "mistral"])
-def test_one_rows_edit_or_early_end_makes_no_other_read_again(models, name, monkeypatch):
-    monkeypatch.setattr(steppers, "CPU_PADDING", 0)
+def test_9_after_an_edit_only_what_follows_it_is_read_again(models, name):
     module, read = untrained(models, backbone=name), []
-    stepper, rows = RollbackStepper(module.backbone), module.rows(PROMPTS)
-    stepper.start(rows)
-    stepper.keep(torch.tensor([2, 0]))
-    module.backbone.model.get_input_embeddings().register_forward_hook(
-        lambda _, inputs, __: read.append(inputs[0].numel())
-    )
-    texts = [[*rows[0].prompt_ids, 7], [*rows[1].prompt_ids, 8], [9, *rows[2].prompt_ids]]
-    rows = [Row(row.prompt, ids, row.settings, 1) for row, ids in zip(rows, texts, strict=True)]
-    found = [stepper.start(rows), stepper.step(torch.tensor([5, 6, 7]))]
-    assert read == [len(texts[2]), 2, 3]
-    fresh = CausalStepper(module.backbone)
-    torch.testing.assert_close(found, [fresh.start(rows), fresh.step(torch.tensor([5, 6, 7]))], atol=1e-5, rtol=0)
+    (row,), drafter = module.rows("The", temperature=0), LocalDrafter(module.backbone)
+    texts = [" film was good." * 8, " film was good." * 7 + " film was bad."]
+    module.backbone.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: read.append(ids[0].numel()))
+
+    def in_turn():
+        yield from drafter.draft([DraftRequest(row, texts[0], 3, at_least=3)])
+        read.clear()
+        return (yield from drafter.draft([DraftRequest(row, texts[1], 3, at_least=3)]))
+
+    rolled_back = complete(in_turn(), 1)
+    assert read[0] <= len(module.backbone.tokenizer.encode(" bad."))
+    assert rolled_back == complete(drafter.draft([DraftRequest(row, texts[1], 3, at_least=3)]), 1)
 
 
 @pytest.mark.parametrize(("loss", "backbone"), [("weighted", "gpt2"), ("dense", "llama"), ("dense", "bloom")])
@@ -336,6 +308,7 @@ class Scripted:
         self.text, self.size, self.whole_words, self.given = text, size, whole_words, []
 
     def draft(self, requests):
+        yield ()
         self.given += [request.text for request in requests]
         rests = [(self.text[len(request.text) :].encode(), self.size * request.tokens) for request in requests]
         return [
@@ -371,7 +344,7 @@ def test_best_makes_the_one_edit_that_gains_most(models, monkeypatch):
     token = {word: module.reads_with.split(f" {word}").ids[0] for word in ("good", "fine", "bad", "dull")}
     logits = torch.zeros(len(module.lexicon)).double().index_fill(0, torch.tensor([token["good"], token["fine"]]), 0.5)
     monkeypatch.setattr(
-        "lit_ctg.methods.scope.generating.edit_logits", lambda *inputs: logits.repeat(inputs[-1].sum(), 1)
+        "lit_ctg.methods.scope.generator.edit_logits", lambda *inputs: logits.repeat(inputs[-1].sum(), 1)
     )
     module.lexicon.zero_()[list(token.values())] = torch.tensor([1, 0.9, -3, -1]).double()
     module.drafter = lambda _: Scripted(" dull and bad and badly", 9)
@@ -386,7 +359,10 @@ def test_best_makes_the_one_edit_that_gains_most(models, monkeypatch):
         " good and good and badly",
         " dull and bad and badly",
     ]
-    assert module.display(next(module.write(module.rows("The")))) == "The | dull and [bad -> good] and badly"
+    assert (
+        module.display(module.generation)(next(module.write(module.rows("The"))))
+        == "The | dull and [bad -> good] and badly"
+    )
 
 
 def test_the_draft_with_the_most_merit_is_kept(models):
@@ -486,7 +462,12 @@ def test_bad_options_are_refused_before_any_work(models, reviews, tmp_path, opti
 def test_a_long_text_outgrows_the_backbones_context(models):
     module = untrained(models, backbone="llama", max_new_tokens=80)
     row = module.rows("The")[0]
-    assert LocalDrafter(module.backbone).draft([Request(row, "word " * 99, 5, at_least=5)])[0].finish_reason == "length"
+    assert (
+        complete(LocalDrafter(module.backbone).draft([DraftRequest(row, "word " * 99, 5, at_least=5)]), 1)[
+            0
+        ].finish_reason
+        == "length"
+    )
     with pytest.raises(UserError, match="exceed"):
         module.generate("The " * 99)
 

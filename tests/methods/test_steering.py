@@ -8,14 +8,14 @@ import torch
 
 import lit_ctg
 from lit_ctg import UserError
-from lit_ctg.generation.sampling import banned_tokens
+from lit_ctg.engine.sampler import banned_tokens
 from lit_ctg.methods.critic import topics
 from lit_ctg.methods.critic.module import CriticControl
 from lit_ctg.methods.critic.rollouts import Rollouts
 from lit_ctg.methods.critic.settings import CriticSettings
 from lit_ctg.scoring.rewards import Reward
 from lit_ctg.training.shards import Shard
-from tests.helpers import cli, randomised, refusal, rows_of
+from tests.helpers import cli, randomised, refusal, rows_of, scores_along
 
 PROMPTS = ["T", "The film number 3 was good and the hotel was", "The book was"]
 CHAT = [
@@ -41,8 +41,7 @@ def texts(results):
 
 def first_scores(module, control=None, **options):
     rows = module.rows(PROMPTS, control, **options)
-    with torch.no_grad():
-        return module.stepper(rows[0].settings).start(rows)
+    return torch.cat(scores_along(module, rows, [[1]] * len(rows)))
 
 
 @torch.no_grad()
@@ -123,9 +122,7 @@ def test_a_written_tokens_boost_decays_and_its_penalty_does_not(models):
 
     def after(**options):
         rows = module.rows("The", max_new_tokens=30, **options)
-        stepper = module.stepper(rows[0].settings)
-        stepper.start(rows)
-        return [stepper.step(torch.tensor([token])) for token in tokens][-1][0]
+        return scores_along(module, rows, [[*tokens, 1]])[0][-1]
 
     plain = after(candidates=0)
     full, uses = after() - plain, torch.tensor(tokens).bincount(minlength=330)
@@ -211,11 +208,8 @@ def test_the_processor_follows_beams_as_they_change_places(models):
         found = processor(ids, scores)
         for row, row_ids in enumerate(ids):  # each beam again, alone and from its start
             rows = module.rows(PROMPTS[2:])
-            stepper = module.stepper(rows[0].settings)
-            stepper.start(rows)
-            for token in row_ids[len(rows[0].prompt_ids) :]:
-                stepper.step(token[None])
-            torch.testing.assert_close(stepper.critics[0].reading.memory[0], processor.critics[0].reading.memory[row])
+            (alone,) = scores_along(module, rows, [[*row_ids[len(rows[0].prompt_ids) :], 1]])
+            torch.testing.assert_close(found[row].double().log_softmax(0), alone[-1].log_softmax(0), atol=1e-4, rtol=0)
         checked.append(ids.clone())
         return found
 
@@ -231,13 +225,11 @@ def test_the_processor_refuses_another_model(models):
 @torch.no_grad()
 def test_values_are_those_that_decoding_sees_and_keep_the_text(models):
     module, text = critic(models.gpt2, code="{control}:"), " was good é日"
-    rows = module.rows(PROMPTS[1:2], "law")
-    stepper = module.stepper(rows[0].settings)
-    stepper.start(rows)
+    rows = module.rows(PROMPTS[1:2], "law", max_new_tokens=9)
     seen = []
-    for token in module.backbone.tokenizer.encode(text):
-        stepper.step(torch.tensor([token]))
-        seen.append(stepper.critics[0].reading.value.sigmoid().item())
+    with module.critic.register_forward_hook(lambda _, __, reading: seen.append(reading.value[0, -1].sigmoid().item())):
+        scores_along(module, rows, [[*module.backbone.tokenizer.encode(text), 1]])
+    del seen[:2]  # of the prompt
     pieces = module.values(text, PROMPTS[1], "law")
     assert [piece.text for piece in pieces] == [" was", " good", " ", "é", "日"]
     assert [piece.score for piece in pieces] == pytest.approx([seen[at] for at in (0, 1, 2, 4, 7)])

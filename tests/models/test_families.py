@@ -8,7 +8,7 @@ import transformers as tf
 import lit_ctg
 from lit_ctg import UserError
 from lit_ctg.baselines.untrained import Prompting, WeightedDecoding
-from lit_ctg.generation import probing
+from lit_ctg.engine import probing
 from lit_ctg.generation.backbone import LocalBackbone
 from lit_ctg.generation.rows import Prompt
 from lit_ctg.generation.settings import Settings
@@ -18,6 +18,17 @@ from tests import families, tiny
 from tests.helpers import VOWELS, cli, randomised, refusal, tiny_recipe, weights
 
 PROMPTS = ["The", "The film number 3 was good and the hotel was", "The book was"]
+PAGED = (
+    "qwen3",
+    "qwen3_moe",
+    "gemma3_text",
+    "gemma3n_text",
+    "gemma4_text",
+    "phi3",
+    "deepseek_v3",
+    "smollm3",
+    "mistral3",
+)
 REFUSED = ("rwkv", "recurrent_gemma")
 
 
@@ -46,6 +57,7 @@ def test_a_family_trains_and_writes_the_stock_text(kind, models, reviews, tmp_pa
     cli(*command)
     controller = lit_ctg.load(run)
     assert_stock(controller, backbone.load())
+    assert (probing.batching_of(controller.backbone) == "paged") == (kind in PAGED)
     alone, together = (controller.generate(PROMPTS, temperature=0, batch_size=size) for size in (1, 8))
     assert alone == together
 
@@ -73,10 +85,9 @@ def test_a_model_that_we_would_run_wrongly_is_refused_and_a_verdict_is_remembere
         patch.setattr(odd.model, "_validate_model_kwargs", lambda _: None)
         with pytest.raises(UserError, match="cannot run as transformers does"):
             probing.batching_of(odd)
-    assert probing.batching_of(LocalBackbone(folder)) == "padded"
-    again = LocalBackbone(folder)
-    assert probing.batching_of(again) == "padded"
-    assert "model" not in vars(again)
+    assert probing.batching_of(LocalBackbone(folder)) == "paged"
+    monkeypatch.delattr(probing, "_probe")
+    assert probing.batching_of(LocalBackbone(folder)) == "paged"
 
 
 @pytest.mark.parametrize(
@@ -166,12 +177,14 @@ def scripted(folder, script):
     """A controller that favours " good", on a model that follows each piece of the script with the next."""
     controller = WeightedDecoding(["good"], folder)
     backbone = controller.backbone
-    assert backbone.batching == "padded"
+    assert probing.batching_of(backbone) == "paged"
     ids = backbone.tokenizer.encode(">" + script)
     following = torch.zeros(330, dtype=torch.long).index_put((torch.tensor(ids[:-1]),), torch.tensor(ids[1:]))
 
     def follow(_, args, kwargs, output):
-        output.logits[:] = 2.0 * torch.nn.functional.one_hot(following[kwargs["input_ids"][:, -1:]], 330)
+        output.logits[:] = 2.0 * torch.nn.functional.one_hot(
+            following[kwargs["input_ids"][:, kwargs["logits_to_keep"]]], 330
+        )
 
     backbone.model.register_forward_hook(follow, with_kwargs=True)
     return lambda **options: controller.generate("Hi", chat=True, temperature=0, max_new_tokens=2, **options)[0]

@@ -2,14 +2,16 @@ import contextlib
 import socket
 import threading
 import time
+from unittest import mock
 
 import pytest
-import uvicorn
 
 import lit_ctg
+from lit_ctg.engine.local import Engine
 from lit_ctg.serving.app import build_app
-from lit_ctg.serving.engine import Engine
 from lit_ctg.serving.limits import Limits
+from lit_ctg.serving.server import Server
+from lit_ctg.serving.worker import Worker
 
 
 def wait_for(condition, seconds=30):
@@ -20,19 +22,37 @@ def wait_for(condition, seconds=30):
 
 
 @contextlib.contextmanager
-def serving(models, key=None, **limits):
+def serving(models, key=None, port=0, **limits):
     """The real application on a real port of loopback."""
-    engine = Engine(models, Limits(**limits))
-    server = uvicorn.Server(uvicorn.Config(build_app(engine, key), log_level="error", timeout_graceful_shutdown=1))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    worker = Worker(Limits(**{"drain_seconds": 0} | limits))
+    worker.models = models
+    server = Server(build_app(worker, key), worker.drain)
+    with socket.create_server(("127.0.0.1", port)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         wait_for(lambda: server.started)
         try:
-            yield engine, f"http://127.0.0.1:{listener.getsockname()[1]}"
+            yield worker, f"http://127.0.0.1:{listener.getsockname()[1]}"
         finally:
             server.should_exit = True
             thread.join()
+            worker.close()
+
+
+@contextlib.contextmanager
+def stepwise():
+    """Yield the requests of each step of the engines, and a semaphore that each step waits for."""
+    steps, allowed, step = [], threading.Semaphore(0), Engine.step
+
+    def held(engine):
+        assert allowed.acquire(timeout=60)
+        steps.append(step(engine))
+
+    with mock.patch.object(Engine, "step", held):
+        try:
+            yield steps, allowed
+        finally:
+            allowed.release(10**4)
 
 
 @pytest.fixture(scope="module")

@@ -2,12 +2,14 @@
 
 import re
 import shutil
+from unittest import mock
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import lit_ctg
-from tests.serving.conftest import serving
+from lit_ctg.methods.critic.generator import Critic
+from tests.serving.conftest import serving, stepwise, wait_for
 
 CONFIGS = {
     "cheerful": "critic/sentiment",
@@ -25,9 +27,7 @@ expect.set_options(timeout=30_000)
 def page(load):
     models = {name: load(config) for name, config in CONFIGS.items()}
     models["paraphrases"].generation = models["paraphrases"].generation.replace(faithful=False, same_meaning=0)
-    with serving(models) as (engine, address), sync_playwright() as playwright:
-        engine.inbox.put(engine.warm_up)
-        assert engine.is_ready.wait(60)
+    with serving(models) as (_, address), sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page, answered = browser.new_page(viewport={"width": 1400, "height": 1200}), []
         page.on("response", lambda response: answered.append(response.url))
@@ -147,3 +147,79 @@ def test_any_other_method_has_a_plain_tab(page, load):
     tab(page, "fudge")
     press(page, "Write")
     shows(page, "Steered", load("baselines/fudge").generate("The hotel was")[0].text)
+
+
+def test_the_last_action_wins_and_stop_stops(page, load):
+    def begun(steps, prompt):
+        field(page, "Prompt").fill(prompt)
+        field(page, "Prompt").press("Enter")
+        while not any(row.prompt.content == prompt for step in steps for row in step):
+            allowed.release()
+            page.wait_for_timeout(200)
+        return [row for step in steps for row in step if row.prompt.content == prompt]
+
+    tab(page, "abstracts")
+    field(page, "number input for New tokens").fill("60")
+    with stepwise() as (steps, allowed):
+        for rows in (begun(steps, "First"), begun(steps, "Second")):
+            if rows[0].prompt.content == "Second":
+                press(page, "Stop")
+                page.wait_for_timeout(1000)
+                allowed.release(2)
+            wait_for(lambda rows=rows: rows[0].finish_reason == "cancelled")
+        begun(steps, "Third")
+        for name, text in (("Example A", "So dull."), ("Example B", "A lovely trip.")):
+            field(page, name).fill(text)
+        field(page, "number input for From example A to example B").fill("0.7")
+        field(page, "range slider for From example A").press("ArrowRight")
+    options = {"towards": "A lovely trip.", "blend": 0.75, "num_samples": 3, "max_new_tokens": 60}
+    for row in load("gspt_cvae/arxiv").generate("Third", "So dull.", **options):
+        shows(page, f"Sample {row.sample + 1}", row.text)
+
+
+def test_colours_follow_the_chosen_critic(page):
+    tab(page, "cheerful + topics")
+    field(page, re.compile(r"^\s*Topic")).fill("law")
+    press(page, "Write")
+    coloured = page.locator(".block", has_text="The critic's value").last
+    expect(coloured.locator(".textfield")).to_be_visible()
+    with mock.patch.object(Critic, "values", lambda critic, *_: [("by topics" if critic.topics else "by mood", 1)]):
+        for name, shown in (("topics", "by topics"), ("cheerful", "by mood")):
+            page.get_by_role("radio", name=name).check()
+            expect(coloured).to_contain_text(shown)
+
+
+def test_messages_speak_of_the_pages_own_fields(page):
+    tab(page, "editor")
+    expect(page.get_by_text("ScoPE on gpt2 steers to positive sentiment")).to_be_visible()
+    field(page, "number input for Strength").fill("0")
+    field(page, "Prompt").press("Enter")
+    expect(page.locator(".block", has_text="Each block as edited").last).to_contain_text("nothing is edited")
+    for name, text, message in (("Prompt", "word " * 200, "Shorten Prompt"), ("Seed", "", "Seed is empty")):
+        field(page, name).fill(text)
+        press(page, "Write")
+        expect(page.get_by_test_id("toast-body").filter(has_text=message)).to_be_visible()
+
+
+def test_the_page_works_again_after_going_offline_and_after_a_restart(page, load):
+    def writes(prompt):
+        field(other, "Prompt").fill(prompt)
+        press(other, "Write")
+        shows(other, "Steered", models["fudge"].generate(prompt)[0].text)
+
+    models, other = {"fudge": load("baselines/fudge")}, page.context.browser.new_page()
+    with serving(models) as (_, address):
+        other.goto(address)
+        writes("One")
+        other.context.set_offline(True)
+        press(other, "Write")
+        expect(other.get_by_test_id("toast-body").first).to_contain_text("onnection")
+        other.context.set_offline(False)
+        other.wait_for_timeout(4000)
+        writes("Two")
+    press(other, "Write")
+    expect(other.get_by_test_id("toast-body").first).to_contain_text("onnection")
+    with serving(models, port=int(address.rpartition(":")[2])):
+        other.wait_for_timeout(4000)
+        writes("Three")
+        other.close()

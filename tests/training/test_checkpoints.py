@@ -10,6 +10,7 @@ import torch
 import lit_ctg
 from lit_ctg.methods.critic.module import CriticControl
 from lit_ctg.training import checkpoints
+from lit_ctg.training.module import BaseModule
 from tests.fixtures.make import written
 from tests.helpers import ROOT, cli, refusal, shell, tiny_recipe
 
@@ -110,7 +111,7 @@ def test_a_strangers_checkpoint_runs_none_of_their_code(checkpoint, models, tmp_
 def test_a_model_cannot_name_a_remote_attention_kernel(models, tmp_path, key):
     config = shutil.copytree(models.gpt2, tmp_path / "model") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {key: "./stranger/kernel"}))
-    assert CriticControl(str(config.parent)).backbone.model.config._attn_implementation == "sdpa"
+    assert CriticControl(str(config.parent)).backbone.model.config._attn_implementation == "lit_ctg"
 
 
 def test_a_users_subclass_trains_resumes_and_generates_with_plugin(models, reviews, tmp_path):
@@ -160,4 +161,8 @@ def test_no_address_is_taken_from_a_checkpoint(checkpoint, tmp_path):
 )
 def test_a_released_checkpoint_opens_and_writes_what_it_did(path, monkeypatch):
     monkeypatch.chdir(path.parent)
-    assert written(path) == json.loads((path.parent / "texts.json").read_text())[path.name]
+    found, expected = written(path), json.loads((path.parent / "greedy.json").read_text())[path.name]
+    assert found["texts"] == expected["texts"]
+    assert found["logprobs"] == pytest.approx(expected["logprobs"], abs=1e-6)
+    whole = BaseModule.load_from_checkpoint(path).state_dict()
+    torch.testing.assert_close(whole, torch.load(path)["state_dict"], rtol=0, atol=0)

@@ -12,7 +12,7 @@ from lightning.fabric.plugins.environments.lightning import find_free_network_po
 from safetensors.torch import load_file
 
 import lit_ctg
-from lit_ctg.training import checkpoints
+from lit_ctg import checkpoints
 from lit_ctg.training.recipe import Recipe, shipped_configs
 from tests.helpers import (
     ROOT,

@@ -13,7 +13,8 @@ from lit_ctg.data.module import CorpusData
 from lit_ctg.data.source import Reading
 from lit_ctg.errors import UserError
 from lit_ctg.methods.critic.rollouts import Rollouts
-from lit_ctg.training.shards import shard_loader, shards_in
+from lit_ctg.migrations import with_affinities
+from lit_ctg.training.shards import read_shard, shard_loader, shards_in
 
 HELD_OUT = 512  # rollouts for the validation loss, or a twentieth if that is fewer
 
@@ -55,7 +56,7 @@ class CriticData(CorpusData):
             raise UserError(
                 f"There are no rollouts in {self.stored}. Set data.stored to the folders of `sample` stages."
             )
-        shards = [Rollouts.read(path) for path in paths]
+        shards = [Rollouts(**with_affinities(read_shard(path))) for path in paths]
         if len({shard.states.shape[1:] for shard in shards}) > 1:
             raise UserError("The stored rollouts differ in shape. Give every stage the same layers and max_new_tokens.")
         return shards

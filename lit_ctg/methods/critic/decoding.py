@@ -4,13 +4,11 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import embedding, logsigmoid
 
-from lit_ctg.generation.rows import Row
-from lit_ctg.generation.siblings import SiblingStepper
-from lit_ctg.generation.steppers import CausalStepper
-from lit_ctg.methods.critic.networks import Reading
+from lit_ctg.engine.steering import Admission, Slots, Steering, Step, likeliest
 from lit_ctg.methods.critic.settings import CriticSettings
+from lit_ctg.methods.critic.view import View
 
 
 def boosts(value: Tensor, ahead: Tensor, logits: Tensor, settings: CriticSettings) -> Tensor:
@@ -25,49 +23,50 @@ def boosts(value: Tensor, ahead: Tensor, logits: Tensor, settings: CriticSetting
     return ratios if settings.max_boost is None else settings.max_boost * torch.tanh(ratios / settings.max_boost)
 
 
-class Steering:
-    """One critic's part in writing one batch. It is given the backbone's states, and never runs the backbone."""
-
-    reading: Reading  # at each row's last token
+class Booster:
+    """One critic's part in steering. It is given the backbone's states, and never runs the backbone."""
 
     def __init__(
         self,
         critic: nn.Module,
         keys: Tensor | None,
         settings: CriticSettings,
-        ends: Tensor,
+        is_end: Tensor,
         affinities: Callable[[str], Tensor] | None = None,
         weight: float = 1.0,
     ) -> None:
         """`keys` [V, R + 1] are the fast head's. `affinities` gives a topic's [V], for a critic that has topics."""
-        self.critic, self.keys, self.settings, self.ends = critic, keys, settings, ends
-        self.affinities, self.weight = affinities, weight
+        self.critic, self.keys, self.settings, self.is_end = critic, keys, settings, is_end
+        self.affinities, self.weight, self.state = affinities, weight, Slots()
 
-    def start(self, states: Tensor, is_real: Tensor, controls: Sequence[str | None]) -> None:
+    def admit(self, admission: Admission) -> None:
+        """The prompt's last state is left for the first step."""
+        slots, states, is_real = admission.slots, admission.states[:, :-1], admission.is_real[:, :-1]
+        memory = self.critic(states, is_real).memory[:, -1] if states.shape[1] else states.flatten(1)
+        self.state.put(slots, memory=memory)
         if self.affinities:
-            topics = {topic: at for at, topic in enumerate(dict.fromkeys(controls))}
-            self.table = torch.stack([self.affinities(str(topic)) for topic in topics])  # [topics, V]
-            self.topics = torch.tensor([[topics[topic]] for topic in controls], device=states.device)
-        self.written = torch.empty(len(states), 0, dtype=torch.long, device=states.device)
-        self._read(self.critic(states, is_real))
+            table = torch.stack([self.affinities(str(topic)) for topic in admission.controls])  # [B, V]
+            self.state.put(slots, affinities=table, last_affinity=torch.zeros_like(table[:, :1]))
+        if self.settings.repeat_decay < 1:
+            self.state.put(slots, written=self.is_end.new_zeros(len(slots), len(self.is_end), dtype=torch.int32))
 
-    def step(self, hidden: Tensor, tokens: Tensor) -> None:
-        self.written = torch.cat([self.written, tokens[:, None]], dim=1)
-        affinity = self._affinity(tokens[:, None])
-        self._read(self.critic(hidden[:, None], memory=self.reading.memory, affinity=affinity))
-
-    def keep(self, index: Tensor) -> None:
-        self.reading, self.written = Reading(*(part[index] for part in self.reading)), self.written[index]
+    def observe(self, tokens: Tensor, slots: Tensor) -> None:
         if self.affinities:
-            self.topics = self.topics[index]
+            self.state["last_affinity"][slots] = self.state["affinities"][slots, tokens][:, None]
+        if self.settings.repeat_decay < 1:
+            self.state["written"][slots, tokens] += 1
 
-    def boosts(self, logits: Tensor, candidates: Tensor, states_ahead: Tensor | None = None) -> Tensor:
+    def boosts(self, logits: Tensor, candidates: Tensor, step: Step, states_ahead: Tensor | None = None) -> Tensor:
         """[B, K], by the exact rule where the candidates' states [B, K, F] are given."""
-        value, query, memory = self.reading
-        affinity = self._affinity(candidates)
+        state, slots, affinity, last = self.state, step.slots, None, None
+        if self.affinities:
+            affinity, last = state["affinities"][slots[:, None], candidates], state["last_affinity"][slots]
+        reading = self.critic(step.states[:, None], memory=state["memory"][slots], affinity=last)
+        value, query, memory = (part[:, 0] for part in reading)
+        state["memory"][slots] = memory
         if states_ahead is None:
             assert self.keys is not None
-            ahead = value[:, None] + (self.keys[candidates] @ query[..., None])[..., 0]
+            ahead = value[:, None] + (embedding(candidates, self.keys) @ query[..., None])[..., 0]
             if affinity is not None:
                 ahead += self.critic.topic_gain(query, affinity)  # type: ignore[operator]
         else:
@@ -77,57 +76,33 @@ class Steering:
                 affinity=None if affinity is None else affinity.view(-1, 1),
             ).value.view_as(candidates)
         if not self.settings.steer_end:
-            ahead = torch.where(torch.isin(candidates, self.ends), value[:, None], ahead)
+            ahead = torch.where(self.is_end[candidates], value[:, None], ahead)
         found = boosts(value, ahead, logits, self.settings)
         if self.settings.repeat_decay < 1:  # a model finds a repeated word ever likelier, and a boost would feed that
-            written = self.written.sort().values
-            ends = (torch.searchsorted(written, candidates, right=right) for right in (True, False))
-            found = found.minimum(found * self.settings.repeat_decay ** torch.sub(*ends).to(found))
+            counts = state["written"][slots[:, None], candidates]
+            found = found.minimum(found * self.settings.repeat_decay ** counts.to(found))
         return self.weight * found
 
-    def _affinity(self, tokens: Tensor) -> Tensor | None:
-        return self.table[self.topics, tokens] if self.affinities else None
 
-    def _read(self, reading: Reading) -> None:
-        self.reading = Reading(*(part[:, -1] for part in reading))
+class CriticSteering(Steering):
+    """Any number of critics on one pass of the backbone. Each sees the logits as they came, and their boosts add."""
 
+    def __init__(self, view: View, boosters: Sequence[Booster] = ()) -> None:
+        super().__init__()
+        self.layers, self.prompt_window, self.boosters = view.layers, view.prompt_window, boosters
 
-def steer(
-    scores: Tensor, strengths: Tensor | float, critics: Sequence[Steering], look_ahead: Callable | None = None
-) -> Tensor:
-    """Add every critic's boosts to the scores [B, V], in place. Each critic sees the scores as they came."""
-    counts = [min(critic.settings.candidate_count, scores.shape[1]) for critic in critics]
-    likeliest = {count: scores.topk(count, sorted=False) for count in set(counts)}
-    states_ahead = look_ahead(likeliest[counts[0]].indices) if look_ahead else None
-    for critic, count in zip(critics, counts, strict=True):
-        logits, candidates = likeliest[count]
-        scores.scatter_add_(1, candidates, strengths * critic.boosts(logits, candidates, states_ahead))
-    return scores
+    def admit(self, admission: Admission) -> None:
+        for booster in self.boosters:
+            booster.admit(admission)
 
+    def apply(self, logits: Tensor, step: Step) -> Tensor:
+        best = {count: likeliest(logits, count) for count in {each.settings.candidate_count for each in self.boosters}}
+        for booster in self.boosters:
+            own, candidates = best[booster.settings.candidate_count]
+            ahead = step.look_ahead(candidates) if step.look_ahead and booster.settings.rule == "exact" else None
+            logits.scatter_add_(1, candidates, step.power * booster.boosts(own, candidates, step, ahead))
+        return logits
 
-class CriticStepper:
-    """Any number of critics on one backbone pass. A SiblingStepper makes it the exact rule."""
-
-    def __init__(self, plain: CausalStepper, critics: Sequence[Steering]) -> None:
-        self.plain, self.critics = plain, critics
-        self.look_ahead = plain.look_ahead if isinstance(plain, SiblingStepper) else None
-
-    def start(self, rows: Sequence[Row]) -> Tensor:
-        scores = self.plain.start(rows)
-        self.strengths = scores.new_tensor([[row.power] for row in rows])
-        states = self.plain.prompt_states
-        for critic in self.critics:
-            critic.start(states, self.plain.is_real[:, -states.shape[1] :], [row.prompt.control for row in rows])
-        return steer(scores, self.strengths, self.critics, self.look_ahead)
-
-    def step(self, tokens: Tensor) -> Tensor:
-        scores = self.plain.step(tokens)
-        for critic in self.critics:
-            critic.step(self.plain.hidden, tokens)
-        return steer(scores, self.strengths, self.critics, self.look_ahead)
-
-    def keep(self, index: Tensor) -> None:
-        self.plain.keep(index)
-        self.strengths = self.strengths[index]
-        for critic in self.critics:
-            critic.keep(index)
+    def observe(self, tokens: Tensor, step: Step) -> None:
+        for booster in self.boosters:
+            booster.observe(tokens, step.slots)

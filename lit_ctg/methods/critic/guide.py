@@ -10,40 +10,42 @@ from torch import nn
 from lit_ctg.errors import UserError
 from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.generation.backbone import LocalBackbone
+from lit_ctg.generation.generator import Own, Prompts, TextGenerator
 from lit_ctg.generation.rows import Prompt, Row
 from lit_ctg.generation.settings import MixSettings, Settings
-from lit_ctg.methods.critic.decoding import CriticStepper, Steering
+from lit_ctg.methods.critic.decoding import Booster, CriticSteering
 from lit_ctg.methods.critic.processor import CriticProcessor
 from lit_ctg.methods.critic.topics import checked_topic, coded
 from lit_ctg.methods.critic.view import View
-from lit_ctg.training.controller import Controller
+from lit_ctg.models.hardware import Placement
 
 
-class Guide(Controller):
+class Guide(TextGenerator[Own]):
     view: View
 
-    def steerings(self, settings: Any, backbone: LocalBackbone) -> list[Steering]:
+    def boosters(self, settings: Own, backbone: LocalBackbone) -> list[Booster]:
         raise NotImplementedError
 
-    def topic_code(self, settings: Any) -> str | None:
+    def topic_code(self, settings: Own) -> str | None:
         """The template of what goes before the prompt. None where no topic is steered to."""
         raise NotImplementedError
 
-    def stepper(self, settings: Any) -> Any:
-        return CriticStepper(self.view.stepper(self.backbone), self.steerings(settings, self.backbone))
+    def steering(self, settings: Own) -> CriticSteering:
+        return CriticSteering(self.view, self.boosters(settings, self.backbone))
 
-    def encode(self, prompt: Prompt, settings: Settings, strength: float) -> list[int]:
+    def encode(self, prompt: Prompt, settings: Own, strength: float) -> list[int]:
         if not strength or (code := self.topic_code(settings)) is None:
             return super().encode(prompt, settings, strength)
         topic = checked_topic(self.backbone, prompt.control)
         # Steering away from a topic must not begin by naming it.
         return self.backbone.encode_after(coded(code, topic) if strength > 0 else "", prompt, settings)
 
-    def rows(self, prompts: Any, control: str | None = None, **options: Any) -> list[Row]:
+    def rows(self, prompts: Prompts, control: str | None = None, **options: Any) -> list[Row]:
         rows = super().rows(prompts, control, **options)
         spellings = cache(self.backbone.spellings)
         for row in rows:
-            if row.strength > 0 and (code := self.topic_code(row.settings)):  # a model likes to repeat what it has read
+            if row.strength > 0 and (code := self.topic_code(self.settings_of(row))):
+                # A model likes to repeat what it has read.
                 row.banned = spellings(coded(code, str(row.prompt.control)).strip())
         return rows
 
@@ -57,14 +59,14 @@ class Guide(Controller):
             control = checked_topic(self.backbone, control)
         elif control:
             raise UserError("This critic has one fixed aim and takes no control text. Leave it out.")
-        borrowed = self.backbone.borrowing(model)
-        return CriticProcessor(model, self.view, self.steerings(settings, borrowed), settings.powers[0], control)
+        steering = CriticSteering(self.view, self.boosters(settings, self.backbone.borrowing(model)))
+        return CriticProcessor(model, steering, settings.powers[0], control)
 
-    def join(self, others: Sequence[Controller]) -> Controller:
+    def join(self, others: Sequence[TextGenerator[Any]]) -> TextGenerator[Any]:
         return Panel([self, *others])
 
 
-class Panel(Guide):
+class Panel(Guide[MixSettings]):
     """Several critics on one pass of their backbone. Each keeps its own decoding options, and their boosts add."""
 
     def __init__(self, critics: Sequence[Any]) -> None:
@@ -74,7 +76,7 @@ class Panel(Guide):
         self.backbone = self.needed["backbone"] = first.backbone
         for critic in critics:
             if not isinstance(critic, Guide):
-                raise UserError(f"A critic cannot be mixed with a {type(critic).__name__}. Give critics alone.")
+                raise UserError(f"A critic cannot be mixed with a {critic.method}. Give critics alone.")
             if critic.backbone.revision != self.backbone.revision:
                 raise UserError(
                     f"The critics were trained on different models: {self.backbone.name} and {critic.backbone.name}. "
@@ -85,28 +87,29 @@ class Panel(Guide):
         self.critics: Any = nn.ModuleList(critics)
         self.view, self.takes_control = first.view, any(critic.takes_control for critic in critics)
 
-    def _place_frozen(self, placement: Any) -> None:
+    def _place_frozen(self, placement: Placement) -> None:
         for module in self.critics:
             module._place_frozen(placement)
         super()._place_frozen(placement)
 
-    def check_settings(self, settings: Any) -> None:
+    def check_settings(self, settings: MixSettings) -> None:
         settings.weights(len(self.critics))
 
     def _active(self, settings: MixSettings) -> list[tuple[Any, float]]:
         return [pair for pair in zip(self.critics, settings.weights(len(self.critics)), strict=True) if pair[1]]
 
-    def topic_code(self, settings: Any) -> str | None:
+    def topic_code(self, settings: MixSettings) -> str | None:
         codes = [critic.code if weight > 0 else "" for critic, weight in self._active(settings) if critic.topics]
         return codes[0] if codes else None
 
-    def steerings(self, settings: Any, backbone: LocalBackbone) -> list[Steering]:
+    def boosters(self, settings: MixSettings, backbone: LocalBackbone) -> list[Booster]:
         return [
-            critic.steering(critic.generation.replace(rule="fast"), backbone, weight * critic.generation.strength_unit)
+            critic.booster(critic.generation.replace(rule="fast"), backbone, weight * critic.generation.strength_unit)
             for critic, weight in self._active(settings)
+            if critic.generation.replace(rule="fast").candidate_count
         ]
 
-    def describe(self, settings: Any) -> dict[str, Any]:
+    def describe(self, settings: MixSettings) -> dict[str, Any]:
         weights = torch.tensor(settings.weights(len(self.critics)), dtype=torch.float64)
         units = [critic.generation.strength_unit * critic.generation.exponent for critic in self.critics]
         return {

@@ -75,7 +75,7 @@ class MemoryCritic(nn.Module):
         memory: Tensor | None = None,
         affinity: Tensor | None = None,
     ) -> Reading:
-        """`is_real` [B, L] is false at left padding. `memory` [B, W] stands for the positions before these.
+        """`is_real` [B, L] is false at left padding. For one position, `memory` [B, W] stands for those before.
 
         `affinity` [B, L] is that of the token at each position, and zero in the prompt.
         """
@@ -85,10 +85,11 @@ class MemoryCritic(nn.Module):
         if affinity is not None:
             now = now + self.topic_trace(_hinges(affinity.to(dtype)))
         traces = gelu(now) if is_real is None else gelu(now) * is_real[..., None]
-        steps = torch.arange(states.shape[1], device=now.device, dtype=self.mean.dtype)
-        memories = (MEMORY_DECAY ** (steps[:, None] - steps).abs()).tril() @ traces  # [B, L, W]
-        if memory is not None:
-            memories = memories + MEMORY_DECAY ** (steps[:, None] + 1) * memory[:, None]
+        if memory is None:
+            steps = torch.arange(states.shape[1], device=now.device, dtype=self.mean.dtype)
+            memories = (MEMORY_DECAY ** (steps[:, None] - steps).abs()).tril() @ traces  # [B, L, W]
+        else:
+            memories = traces.add(memory[:, None], alpha=MEMORY_DECAY)
         output = widened(self.head(now + self.recall(memories / 4)))
         value, query = output[..., 0], output[..., 1:]
         # The constant meets a key's last entry, which is the token's effect in any context.
@@ -106,4 +107,6 @@ class MemoryCritic(nn.Module):
 
 
 def _hinges(affinity: Tensor) -> Tensor:
-    return (affinity[..., None] - affinity.new_tensor(KNOTS)).clamp_(0, 1)
+    return (
+        affinity[..., None] - torch.tensor(KNOTS, dtype=affinity.dtype).to(affinity.device, non_blocking=True)
+    ).clamp_(0, 1)

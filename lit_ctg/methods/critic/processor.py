@@ -1,16 +1,16 @@
 """Critics inside a user's own `model.generate(...)`."""
 
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from transformers import LogitsProcessor
 
+from lit_ctg.engine.steering import Admission, Step
 from lit_ctg.errors import UserError
-from lit_ctg.methods.critic.decoding import Steering, steer
-from lit_ctg.methods.critic.view import View
+from lit_ctg.methods.critic.decoding import CriticSteering
 from lit_ctg.models.hardware import inference, widened
 from lit_ctg.models.pretrained import main_stream
 
@@ -18,7 +18,7 @@ from lit_ctg.models.pretrained import main_stream
 class _Tap:
     """Notes the states of a model's latest pass, through hooks that change nothing."""
 
-    def __init__(self, model: Any, view: View) -> None:
+    def __init__(self, model: Any, view: CriticSteering) -> None:
         depth = model.config.get_text_config().num_hidden_layers
         parts = list(model.get_decoder().modules())  # a vision tower may be as deep
         blocks = next(part for part in parts if isinstance(part, nn.ModuleList) and len(part) == depth)
@@ -59,23 +59,28 @@ class _Tap:
 class CriticProcessor(LogitsProcessor):
     """The `fast` rule, for sampling, greedy and beam search. Its hooks leave the model when it is dropped."""
 
-    def __init__(self, model: Any, view: View, critics: Sequence[Steering], power: float, control: str | None) -> None:
-        self.tap, self.critics, self.power, self.control = _Tap(model, view), critics, power, control
+    def __init__(self, model: Any, steering: CriticSteering, power: float, control: str | None) -> None:
+        self.tap, self.steering, self.power, self.control = _Tap(model, steering), steering, power, control
         self.previous: Tensor | None = None
         weakref.finalize(self, self.tap.remove)
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         with inference():
             states, is_real = self.tap.take(scores.device)
-            parents = self._parents(input_ids)
-            for critic in self.critics:
-                if parents is None:
-                    critic.start(states, is_real, [self.control] * len(states))
-                else:
-                    critic.keep(parents)
-                    critic.step(states[:, -1], input_ids[:, -1])
+            logits, count = scores.to(widened(states[:0]).dtype, copy=True), len(scores)
+            step = Step(
+                torch.arange(count, device=scores.device), logits.new_full((count, 1), self.power), states[:, -1]
+            )
+            if (parents := self._parents(input_ids)) is None:
+                lacking = self.steering.prompt_window - states.shape[1]
+                window = pad(states, (0, 0, lacking, 0)), pad(is_real, (lacking, 0))
+                self.steering.admit(Admission(list(range(count)), input_ids.tolist(), [self.control] * count, *window))
+            else:
+                for state in (booster.state for booster in self.steering.boosters):
+                    state.update({name: held[parents] for name, held in state.items()})
+                self.steering.observe(input_ids[:, -1], step)
             self.previous = input_ids.clone()
-            return steer(scores.to(widened(states[:0]).dtype, copy=True), self.power, self.critics).to(scores.dtype)
+            return self.steering.apply(logits, step).to(scores.dtype)
 
     def _parents(self, ids: Tensor) -> Tensor | None:
         """The row of the last call that each row continues, as beams change places. None for a new prompt."""

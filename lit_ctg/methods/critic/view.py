@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from lit_ctg.generation.backbone import LocalBackbone
-from lit_ctg.generation.steppers import CausalStepper
 
 PROMPT_WINDOW = 12
 
@@ -21,7 +20,3 @@ class View(NamedTuple):
         layers = (depth,) if is_linear else tuple(sorted({round(0.6 * depth), depth}))
         features = config.hidden_size * (len(layers) - 1) + backbone.embedding_size
         return cls(layers, features, 1 if is_linear else PROMPT_WINDOW)
-
-    def stepper(self, backbone: LocalBackbone, kind: type[CausalStepper] = CausalStepper) -> CausalStepper:
-        """Unsteered, and keeping these states."""
-        return kind(backbone, self.layers, self.prompt_window)

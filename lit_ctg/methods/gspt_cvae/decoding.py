@@ -4,32 +4,28 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from lit_ctg.engine.batches import ConditionedBatch
+from lit_ctg.engine.requests import Output
 from lit_ctg.generation.backbone import LocalBackbone
-from lit_ctg.generation.conditioning import ConditionedStepper, Conditioning
 from lit_ctg.generation.rows import Row
 from lit_ctg.methods.gspt_cvae.networks import Bridge
+from lit_ctg.models.conditioning import Conditioning
 
 
-class LatentStepper(ConditionedStepper):
+class LatentBatch(ConditionedBatch):
     def __init__(
-        self,
-        backbone: LocalBackbone,
-        bridge: Bridge,
-        words: Tensor | None,
-        draw: Callable[[Sequence[Row]], Tensor],
+        self, backbone: LocalBackbone, bridge: Bridge, words: Tensor | None, draw: Callable[[Sequence[Row]], Tensor]
     ) -> None:
-        super().__init__(backbone, self._condition, layers=[-1])
+        super().__init__(backbone, self._condition)
         self.bridge, self.words, self.draw = bridge, words, draw
 
     def _condition(self, rows: Sequence[Row]) -> Conditioning:
         self.latents = self.draw(rows)
         return self.bridge(self.latents)
 
-    def start(self, rows: Sequence[Row]) -> Tensor:
-        return self.bridge.favour(super().start(rows), self.hidden, self.latents, self.words)
-
-    def step(self, tokens: Tensor) -> Tensor:
-        return self.bridge.favour(super().step(tokens), self.hidden, self.latents, self.words)
+    def advance(self, ids: Tensor, layers: Sequence[int], window: int) -> Output:
+        logits, hidden = super().advance(ids, [-1], 1)
+        return Output(self.bridge.favour(logits, hidden[-1][:, 0], self.latents, self.words), {})
 
     def keep(self, index: Tensor) -> None:
         super().keep(index)

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import batch_norm, gelu
 
-from lit_ctg.data.pairs import Pair
 from lit_ctg.errors import require
 from lit_ctg.generation.backbone import LocalBackbone
-from lit_ctg.generation.conditioning import Conditioning, slot_shape
+from lit_ctg.generation.pairs import Pair
 from lit_ctg.methods.gspt_cvae.graph import Graph, build_graph, calibrate
 from lit_ctg.methods.gspt_cvae.losses import Gaussian
 from lit_ctg.methods.gspt_cvae.options import LatentNetwork
+from lit_ctg.models.conditioning import Conditioning, slot_shape
 from lit_ctg.models.hardware import widened
 from lit_ctg.models.tuned import BothWays
 

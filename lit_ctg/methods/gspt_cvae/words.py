@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lit_ctg.data.pairs import Pair
 from lit_ctg.generation.backbone import LocalBackbone
+from lit_ctg.generation.pairs import Pair
 from lit_ctg.methods.gspt_cvae.losses import kl_divergence
 from lit_ctg.methods.gspt_cvae.networks import Latent
 from lit_ctg.methods.gspt_cvae.options import LatentNetwork

@@ -12,12 +12,10 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy,
 from lit_ctg.generation.backbone import LocalBackbone
 from lit_ctg.methods.lingconv.data import Example
 from lit_ctg.methods.lingconv.extractor import Extractor
-from lit_ctg.methods.lingconv.networks import Discriminator, SemanticModule
+from lit_ctg.methods.lingconv.networks import FLAN_T5, Discriminator, SemanticModule
 from lit_ctg.methods.lingconv.options import Extraction
 from lit_ctg.methods.lingconv.scale import Scale
 from lit_ctg.training.module import LossModule
-
-FLAN_T5 = "google/flan-t5-small"
 
 
 class Checker(LossModule):

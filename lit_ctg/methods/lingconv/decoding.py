@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 import numpy as np
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from lit_ctg.engine.batches import Seq2SeqBatch
+from lit_ctg.generation.backbone import LocalBackbone
 from lit_ctg.generation.rows import Row
-from lit_ctg.generation.steppers import Seq2SeqStepper
 from lit_ctg.methods.lingconv.extractor import Vectors
 from lit_ctg.methods.lingconv.faithfulness import Facts
-
-if TYPE_CHECKING:
-    from lit_ctg.methods.lingconv.module import LingConv
+from lit_ctg.methods.lingconv.networks import Injector
+from lit_ctg.methods.lingconv.scale import Scale
+from lit_ctg.methods.lingconv.settings import ParaphraseSettings
 
 
 @dataclass(eq=False)
@@ -37,8 +38,8 @@ class Sentence:
     taken: list[str] = field(default_factory=list)  # the paraphrases of it that earlier samples have
 
     @property
-    def settings(self) -> Any:
-        return self.row.settings
+    def settings(self) -> ParaphraseSettings:
+        return cast(ParaphraseSettings, self.row.settings)
 
 
 @dataclass(eq=False)
@@ -47,27 +48,33 @@ class Draft(Row):
     aim: Any = None  # raw attributes
     embedded: Tensor | None = None  # [P, D], in place of the source's own embeddings
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.control = self.aim
 
-class AimedStepper(Seq2SeqStepper):
-    def __init__(self, module: LingConv) -> None:
-        super().__init__(module.tuned)
-        self.module, self.position = module, 0
 
-    def encode(self, rows: Sequence[Any]) -> tuple[Tensor, Tensor]:
-        self.aims, self.own = aims_and_own(self.module, rows)
-        self.written = self.aims.new_zeros(len(rows), 1, self.module.injector.counts.shape[1])
-        if rows[0].embedded is None and self.module.injector.injection != "prefix":
-            return super().encode(rows)
+class AimedBatch(Seq2SeqBatch):
+    def __init__(
+        self, tuned: LocalBackbone, injector: Injector, scale: Scale, embed_source: Callable[[Draft], Tensor]
+    ) -> None:
+        super().__init__(tuned)
+        self.injector, self.scale, self.embed_source, self.position = injector, scale, embed_source, 0
+
+    def encode(self, requests: Sequence[Draft]) -> tuple[Tensor, Tensor]:
+        self.aims, self.own = aims_and_own(self.scale, requests)
+        self.written = self.aims.new_zeros(len(requests), 1, self.injector.counts.shape[1])
+        if self.injector.injection != "prefix" and all(draft.embedded is None for draft in requests):
+            return super().encode(requests)
         embedded, is_real = padded(
-            [self.module.embed_source(row) if row.embedded is None else row.embedded for row in rows]
+            [self.embed_source(draft) if draft.embedded is None else draft.embedded for draft in requests]
         )
         encoder = self.model.get_encoder()
         return encoder(inputs_embeds=embedded.to(self.model.dtype), attention_mask=is_real).last_hidden_state, is_real
 
     def inputs(self, tokens: Tensor) -> dict[str, Tensor]:
-        module, embedded = self.module, self.model.get_input_embeddings()(tokens[:, None])
-        self.written += module.injector.counts[tokens[:, None]]
-        added = module.injector(self.aims, self.own, self.written, self.position, module.scale)
+        embedded = self.model.get_input_embeddings()(tokens[:, None])
+        self.written += self.injector.counts[tokens[:, None]]
+        added = self.injector(self.aims, self.own, self.written, self.position, self.scale)
         self.position += 1
         return {"decoder_inputs_embeds": (embedded + added).to(embedded)}
 
@@ -76,10 +83,10 @@ class AimedStepper(Seq2SeqStepper):
         self.aims, self.own, self.written = self.aims[index], self.own[index], self.written[index]
 
 
-def aims_and_own(module: LingConv, drafts: Sequence[Draft]) -> tuple[Tensor, Tensor]:
+def aims_and_own(scale: Scale, drafts: Sequence[Draft]) -> tuple[Tensor, Tensor]:
     """The raw attributes [B, 40] that the drafts aim at, and those of their sources."""
     aims, own = [draft.aim for draft in drafts], [draft.sentence.own for draft in drafts]
-    return module.tensor(np.stack(aims)), module.tensor(np.stack(own))
+    return scale.mean.new_tensor(np.stack(aims)), scale.mean.new_tensor(np.stack(own))
 
 
 def padded(rows: list[Tensor]) -> tuple[Tensor, Tensor]:

@@ -1,120 +1,26 @@
-"""The LingConv LightningModule. B rows, P source tokens, L written ones, D features."""
+"""The LingConv LightningModule."""
 
-import logging
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from torch import Tensor
-from torch.nn.functional import pad
 
-from lit_ctg.errors import UserError
 from lit_ctg.evaluation.base import TextMetric
-from lit_ctg.evaluation.options import Evaluation
-from lit_ctg.files import digest
-from lit_ctg.generation.loop import Stepper
-from lit_ctg.generation.rows import Prompt, Result, Row, check_unicode
-from lit_ctg.methods.lingconv import paraphrasing
+from lit_ctg.generation.pair_generator import Scored
+from lit_ctg.generation.rows import Result
 from lit_ctg.methods.lingconv.attributes import named
-from lit_ctg.methods.lingconv.checkers import FLAN_T5, DiscriminatorTraining, SemanticTraining
-from lit_ctg.methods.lingconv.decoding import AimedStepper, Draft, Sentence
-from lit_ctg.methods.lingconv.english import untokenised, usual_spellings
-from lit_ctg.methods.lingconv.extractor import MAX_CHARACTERS, Extractor, Vectors
+from lit_ctg.methods.lingconv.checkers import DiscriminatorTraining, SemanticTraining
+from lit_ctg.methods.lingconv.generator import Paraphraser
 from lit_ctg.methods.lingconv.metrics import AttributeGap
-from lit_ctg.methods.lingconv.networks import Discriminator, Injection, Injector, SemanticModule, need_t5
-from lit_ctg.methods.lingconv.options import Extraction
-from lit_ctg.methods.lingconv.scale import Scale
-from lit_ctg.methods.lingconv.settings import ParaphraseSettings
-from lit_ctg.models.hardware import inference
-from lit_ctg.models.pretrained import by_length
-from lit_ctg.training.losses import scored_logits
-from lit_ctg.training.pair_writer import PairWriter, Scored, Tuning
+from lit_ctg.training.pair_writer import PairWriter
 from lit_ctg.training.tracking import Bars
 
-log = logging.getLogger(__name__)
-CHECKED_TOKENS = 2048
 
-
-class LingConv(PairWriter):
+class LingConv(Paraphraser, PairWriter):
     """A T5 model that paraphrases a sentence so that it meets 40 linguistic targets."""
 
-    takes_control = True
     parts = (DiscriminatorTraining, SemanticTraining)
-    page = "lit_ctg.methods.lingconv.page"
     plot_name = "error_by_attribute"
-    generation: ParaphraseSettings
-
-    def __init__(
-        self,
-        backbone: str = FLAN_T5,
-        injection: Injection = "countdown",
-        extraction: Extraction = Extraction(),
-        checker_layers: int | None = 3,
-        injector_learning_rate: float = 1e-3,
-        tuning: Tuning = Tuning(),
-        generation: ParaphraseSettings = ParaphraseSettings(),
-        evaluation: Evaluation = Evaluation(metrics=["bleu", "dist_2"]),
-    ) -> None:
-        """Configure the method.
-
-        Args:
-            backbone: A T5 model, by Hugging Face name or folder.
-            injection: How the target reaches the model. `start` adds it to the decoder's first embedding, as in the
-                paper. `countdown` adds it at every position, with what is left to write. `prefix` is QCPG's.
-            extraction: The extractor's word lists.
-            checker_layers: The encoder layers of the discriminator and the semantic module. None is all.
-            injector_learning_rate: For the layers that carry the target.
-            tuning: The optimiser, dropout and LoRA of the T5 model.
-            generation: The checkpoint's defaults for `generate`.
-            evaluation: What `validate` and `test` measure, beside the attribute error.
-        """
-        super().__init__(backbone, tuning, generation, evaluation)
-        self.save_hyperparameters()
-        need_t5(self.backbone)
-        self.extraction, self.injector_learning_rate, self.record = extraction, injector_learning_rate, dict[str, Any]()
-        self.scale, self.injector = Scale(), Injector(injection, self.backbone, self.table)
-        self.discriminator = Discriminator(self.backbone, checker_layers)
-        self.semantic = SemanticModule(self.backbone, checker_layers)
-        self.train()
-
-    def train(self, mode: bool = True) -> "LingConv":
-        """Quality control's networks are trained in stages of their own."""
-        super().train(mode)
-        for checker in (self.discriminator, self.semantic):
-            checker.eval().requires_grad_(False)
-        return self
-
-    def tensor(self, values: Vectors) -> Tensor:
-        return self.scale.mean.new_tensor(values)
-
-    # Measuring
-
-    @cached_property
-    def extractor(self) -> Extractor:
-        has_own = self.extraction.ages or self.extraction.common_words
-        extractor = Extractor(self.extraction, None if has_own else self.record.get("lists"))
-        if self.record and self.record["identity"] != extractor.identity:
-            log.warning(
-                "The checkpoint's extractor was %s, and this one is %s. Its attributes may differ.",
-                self.record["identity"],
-                extractor.identity,
-            )
-        return extractor
-
-    @cached_property
-    def spellings(self) -> dict[str, str]:
-        return usual_spellings(self.backbone.tokenizer.get_vocab())
-
-    def measure(self, texts: Sequence[str], exact: bool = True) -> list[dict[str, float]]:
-        """Each text's attributes, by the extractor or else as the discriminator estimates them."""
-        if exact:
-            return self.extractor(texts)
-        with inference():
-            found = self.discriminator(
-                [[*ids[: paraphrasing.LONGEST_SENTENCE], self.end] for ids in self.backbone.plain_ids(texts)]
-            )
-        return [named(vector) for vector in self.scale.raw(found).tolist()]
 
     def make_metrics(self) -> dict[str, TextMetric]:
         return super().make_metrics() | {"attribute_error": AttributeGap(self)}
@@ -123,108 +29,6 @@ class LingConv(PairWriter):
         reports = (report for result in results for report in result.columns.get("sentences", []))
         errors = [list(report["errors"].values()) for report in reports if "errors" in report]
         return named(np.square(errors).mean(axis=0)) if errors else {}
-
-    def describe(self, settings: Any) -> dict[str, Any]:
-        return super().describe(settings) | {"extractor": self.extractor.identity}
-
-    # Writing
-
-    def check_settings(self, settings: Any) -> None:
-        super().check_settings(settings)
-        if settings.quality_control == "search" and settings.temperature:
-            raise UserError("The line search decodes greedily. Set --temperature 0, or --quality_control select.")
-
-    def encode(self, prompt: Prompt, settings: Any, strength: float) -> list[int]:
-        """A text that cannot be paraphrased fails alone, later."""
-        if not isinstance(prompt.content, str):
-            raise UserError("LingConv takes a text to paraphrase, not messages. Give a text.")
-        check_unicode(prompt.content + (prompt.control or ""))
-        if prompt.control and (settings.aims or not prompt.control.strip() or len(prompt.control) > MAX_CHARACTERS):
-            raise UserError(
-                "--control must be one sentence, and excludes --targets, --level and --epsilon. Give one aim."
-            )
-        return []
-
-    def batch_key(self, settings: Any) -> Any:
-        return settings.model_dump(exclude={"targets", "level", "epsilon", "seed", "num_samples"})
-
-    def can_stream(self, settings: Any) -> bool:
-        return False
-
-    def warm_up(self, settings: Any = None) -> None:
-        self.generate("It is a test.", max_new_tokens=1, num_samples=1)
-
-    def write(self, rows: Sequence[Row], streaming: bool = False) -> Iterator[Row]:
-        return paraphrasing.paraphrase(self, rows)
-
-    def display(self, row: Row) -> str:
-        return paraphrasing.shown(row)
-
-    def at_strength(self, own: Vectors, target: Vectors, power: float) -> Vectors:
-        return own + power * (target - own)
-
-    def draft(
-        self,
-        sentence: Sentence,
-        reach: float = 1,
-        number: int = 0,
-        settings: Any = None,
-        embedded: Tensor | None = None,
-    ) -> Draft:
-        row, aim = sentence.row, sentence.own + reach * (sentence.target - sentence.own)
-        draw = int(digest(sentence.span, number), 16)
-        ids, settings = self.opening(sentence.ids), settings or row.settings
-        own: dict[str, Any] = {"sentence": sentence, "aim": aim, "embedded": embedded}
-        return Draft(row.prompt, ids, settings, row.strength, row.sample, draw, **own)
-
-    def embed_source(self, draft: Draft) -> Tensor:
-        """[P, D]"""
-        ids, is_real = self.backbone.pad([draft.prompt_ids])
-        return self.injector.source(self.table[ids], is_real, self.tensor(draft.aim[None]), self.scale)[0][0]
-
-    def stepper(self, settings: Any) -> Stepper:
-        return AimedStepper(self)
-
-    def decode(self, drafts: list[Draft]) -> list[Draft]:
-        for draft in self.steer(drafts, streaming=False):
-            draft.text = untokenised(draft.text)
-        return drafts
-
-    def same_meaning(self, drafts: Sequence[Draft]) -> list[float]:
-        """For drafts that ended."""
-        found: dict[int, float] = {}
-        for batch in by_length(
-            [len(draft.prompt_ids) + len(draft.tokens) for draft in drafts], len(drafts), CHECKED_TOKENS
-        ):
-            log_odds = self.semantic.log_odds(
-                [drafts[at].sentence.ids for at in batch], [drafts[at].tokens[:-1] for at in batch]
-            )
-            found.update(zip(batch, log_odds.sigmoid().tolist(), strict=True))
-        return [found[at] for at in range(len(drafts))]
-
-    def objection(self, draft: Draft) -> str | None:
-        if not draft.sentence.settings.faithful:
-            return None if draft.text else "was empty"
-        if draft.finish_reason != "stop":
-            return "did not end within --max_new_tokens"
-        return (
-            "was the same" if draft.sentence.facts.is_same(draft.text) else draft.sentence.facts.objection(draft.text)
-        )
-
-    # Training
-
-    def teach(
-        self, model: Any, source: Tensor, has_source: Tensor, ids: Tensor, is_real: Tensor, aims: Tensor, own: Tensor
-    ) -> Scored:
-        """Predict the ids [B, L] from a source's embeddings [B, P, D], in one pass."""
-        before = pad(ids[:, :-1], (1, 0), value=model.config.decoder_start_token_id)
-        added = self.injector(aims, own, self.injector.counts[before].cumsum(dim=1), 0, self.scale)
-        inputs = {
-            "inputs_embeds": source.to(model.dtype),
-            "decoder_inputs_embeds": (self.table[before] + added).to(model.dtype),
-        }
-        found = scored_logits(model, is_real, **inputs, attention_mask=has_source, use_cache=False)
-        return Scored(*found, ids[is_real], is_real.sum(dim=1).tolist())
 
     def predict_texts(self, model: Any, pairs: Sequence[Any]) -> Scored:
         aims, own = (self.tensor(np.stack([getattr(pair, name) for pair in pairs])) for name in ("aim", "own"))
@@ -244,7 +48,3 @@ class LingConv(PairWriter):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         checkpoint["extractor"] = {"identity": self.extractor.identity, "lists": self.extractor.lists}
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        self.record = checkpoint.get("extractor", self.record)

@@ -15,6 +15,7 @@ from lit_ctg.methods.lingconv.scale import Scale
 from lit_ctg.models.hardware import widened
 from lit_ctg.models.tuned import omitting_frozen, trainable
 
+FLAN_T5 = "google/flan-t5-small"
 Injection = Literal["countdown", "start", "prefix", "none"]
 COUNTED = {"words": 1, "characters": 5, "stop_words": 1, "sentences": 1}  # with the size of a step
 WAVES, HIDDEN, BINS = 8, 512, 10

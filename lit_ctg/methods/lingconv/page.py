@@ -1,7 +1,9 @@
 """LingConv's tab: its paper's three modes, with what each paraphrase achieved."""
 
 import re
+from collections.abc import AsyncGenerator
 from difflib import SequenceMatcher
+from functools import partial
 from typing import Any
 
 import gradio as gr
@@ -9,8 +11,8 @@ import gradio as gr
 from lit_ctg.generation.rows import Result
 from lit_ctg.methods.lingconv.attributes import ATTRIBUTES, NAMES
 from lit_ctg.methods.lingconv.sliders import Sliders, switched_on
-from lit_ctg.serving.engine import Engine
-from lit_ctg.serving.page import finished
+from lit_ctg.serving.page import Actions, finished, heading
+from lit_ctg.serving.worker import Worker
 
 # A checkpoint holds none of its training texts, so these are written for the page.
 EXAMPLES = [
@@ -23,10 +25,11 @@ EXAMPLES = [
 ]
 
 
-def tabs(engine: Engine, modules: dict[str, Any]) -> None:
+def tabs(worker: Worker, modules: dict[str, Any]) -> None:
     for name, module in modules.items():
         with gr.Tab(name):
-            _tab(engine, module)
+            heading({name: module}, "rewrites a sentence to the complexity that you choose")
+            _tab(worker, module)
 
 
 def changes(source: str, text: str) -> list[tuple[str, str | None]]:
@@ -72,9 +75,9 @@ def shown(results: list[Result]) -> tuple[Any, ...]:
     )
 
 
-def _tab(engine: Engine, module: Any) -> None:
+def _tab(worker: Worker, module: Any) -> None:
     async def paraphrase(source: str, quality: str, control: str | None = None, **options: Any) -> tuple[Any, ...]:
-        return shown(await finished(engine, module, source, control, quality_control=quality, **options))
+        return shown(await finished(worker, module, source, control, quality_control=quality, **options))
 
     async def randomly(source: str, quality: str, count: int, seed: int) -> tuple[Any, ...]:
         return await paraphrase(source, quality, num_samples=count, seed=seed)
@@ -92,6 +95,10 @@ def _tab(engine: Engine, module: Any) -> None:
     async def levelled(source: str, quality: str, level: str) -> tuple[Any, ...]:
         return await paraphrase(source, quality, level=level)
 
+    async def once(mode: Any, *values: Any) -> AsyncGenerator[Any]:
+        yield await mode(*values)
+
+    actions = Actions()
     with gr.Row():
         with gr.Column():
             source = gr.Textbox(EXAMPLES[0], label="Source", lines=2)
@@ -102,24 +109,24 @@ def _tab(engine: Engine, module: Any) -> None:
             modes: list[tuple[Any, Any, list[Any]]] = []  # each one's button, function and own inputs
             with gr.Tab("Simpler or harder"):
                 level = gr.Radio(["simpler", "harder"], value="simpler", label="Reading level")
-                modes.append((gr.Button("Change the level", variant="primary"), levelled, [level]))
+                modes.append((actions.buttons("Change the level"), levelled, [level]))
             with gr.Tab("Random"):
                 count = gr.Slider(
-                    1, min(8, engine.limits.max_texts), 3, step=1, label="Paraphrases, each with its own target"
+                    1, min(8, worker.limits.max_texts), 3, step=1, label="Paraphrases, each with its own target"
                 )
                 modes.append(
                     (
-                        gr.Button("Paraphrase at random", variant="primary"),
+                        actions.buttons("Paraphrase at random"),
                         randomly,
                         [count, gr.Number(0, precision=0, label="Seed")],
                     )
                 )
             with gr.Tab("Match a sentence"):
                 reference = gr.Textbox(label="Reference", info="The paraphrase aims at this sentence's attributes.")
-                modes.append((gr.Button("Match it", variant="primary"), matched, [reference]))
+                modes.append((actions.buttons("Match it"), matched, [reference]))
             with gr.Tab("Manual"):
-                button = gr.Button("Paraphrase to the sliders", variant="primary")
-                modes.append((button, manually, Sliders(engine, module, source).state))
+                button = actions.buttons("Paraphrase to the sliders")
+                modes.append((button, manually, Sliders(worker, module, source).state))
         with gr.Column():
             colours = {"removed": "red", "added": "green"}
             outputs = [
@@ -139,4 +146,4 @@ def _tab(engine: Engine, module: Any) -> None:
                 gr.Textbox(label="Quality control's trace", lines=4, max_lines=18, interactive=False),
             ]
     for button, mode, inputs in modes:
-        button.click(mode, [source, quality, *inputs], outputs, show_progress="minimal")
+        actions.on([button.click], partial(once, mode), [source, quality, *inputs], outputs)

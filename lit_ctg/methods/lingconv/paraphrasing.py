@@ -1,17 +1,13 @@
 """From rows to sentences and back: targets, quality control, and the report on each sentence."""
 
-from __future__ import annotations
-
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from lit_ctg.evaluation.tables import as_text
+from lit_ctg.engine.scheduler import Pipeline
 from lit_ctg.files import digest
-from lit_ctg.generation.loop import settle
 from lit_ctg.generation.rows import Row
 from lit_ctg.methods.lingconv.attributes import NAMES, index, named
 from lit_ctg.methods.lingconv.decoding import Draft, Sentence
@@ -20,34 +16,20 @@ from lit_ctg.methods.lingconv.extractor import MAX_CHARACTERS
 from lit_ctg.methods.lingconv.faithfulness import QUOTATION, Facts
 from lit_ctg.methods.lingconv.search import search
 from lit_ctg.methods.lingconv.selection import select
+from lit_ctg.methods.lingconv.sentences import LONGEST_SENTENCE, SentenceWriter
 from lit_ctg.methods.lingconv.targets import target_for
-from lit_ctg.models.hardware import inference
+from lit_ctg.terminal import as_text
 
-if TYPE_CHECKING:
-    from lit_ctg.methods.lingconv.module import LingConv
-
-LONGEST_SENTENCE = 100  # tokens, as in training
 SENTENCES_AT_ONCE = 64
 IN_QUOTATION = "It is part of a longer quotation, whose words are kept unless you give --faithful false."
 
 
-def paraphrase(module: LingConv, rows: Sequence[Row]) -> Iterator[Row]:
-    """A prompt's samples stay together, so that they can be kept distinct."""
-    waiting: dict[Row, list[Sentence]] = {}
-    for _, group in groupby(rows, lambda row: id(row.prompt)):
-        waiting |= {row: _split(module, row) for row in group}
-        if sum(map(len, waiting.values())) >= SENTENCES_AT_ONCE:
-            yield from _finish(module, waiting)
-            waiting = {}
-    yield from _finish(module, waiting)
-
-
-def _split(module: LingConv, row: Row) -> list[Sentence]:
+def _split(module: SentenceWriter, row: Row) -> list[Sentence]:
     content: Any = row.prompt.content
     if len(content) > MAX_CHARACTERS:
         row.error = f"The text has {len(content):,} characters, and the limit is {MAX_CHARACTERS:,}. Split it."
         return []
-    settings: Any = row.settings
+    settings = module.settings_of(row)
     quoted = [found.span() for found in QUOTATION.finditer(content)] if settings.faithful else []
     sentences = []
     for start, end in sentence_spans(content, settings.by_sentence):
@@ -61,7 +43,7 @@ def _split(module: LingConv, row: Row) -> list[Sentence]:
     return sentences
 
 
-def _obstacle(module: LingConv, text: str, ids: list[int]) -> str | None:
+def _obstacle(module: SentenceWriter, text: str, ids: list[int]) -> str | None:
     if not any(map(str.isalpha, text)):
         return "It has no words."
     if not is_english(text):
@@ -71,7 +53,8 @@ def _obstacle(module: LingConv, text: str, ids: list[int]) -> str | None:
     return "It has a character that the model cannot write." if module.backbone.tokenizer.unk_token_id in ids else None
 
 
-def _finish(module: LingConv, rows: dict[Row, list[Sentence]]) -> Iterator[Row]:
+def paraphrase(module: SentenceWriter, group: Sequence[Row]) -> Pipeline[None]:
+    rows = {row: _split(module, row) for row in group}
     usable = [sentence for sentences in rows.values() for sentence in sentences if not sentence.unchanged]
     taken: dict[Any, list[str]] = {}
     for at in range(0, len(usable), SENTENCES_AT_ONCE):
@@ -80,16 +63,14 @@ def _finish(module: LingConv, rows: dict[Row, list[Sentence]]) -> Iterator[Row]:
             sentence.taken = taken.setdefault((id(sentence.row.prompt), sentence.row.strength, sentence.span), [])
         if sentences:
             _aim(module, sentences)
-            with inference():
-                _write(module, sentences)
+            yield from _write(module, sentences)
     for row, sentences in rows.items():
         row.finish_reason = row.finish_reason or ("error" if row.error else "stop")
         if row.finish_reason == "stop":
             _report(module, row, sentences)
-        yield row
 
 
-def _aim(module: LingConv, sentences: list[Sentence]) -> None:
+def _aim(module: SentenceWriter, sentences: list[Sentence]) -> None:
     extractor, sources = module.extractor, list(dict.fromkeys(sentence.source for sentence in sentences))
     parsed = {
         source: (extractor.measure(doc), Facts(doc))
@@ -109,13 +90,13 @@ def _aim(module: LingConv, sentences: list[Sentence]) -> None:
         sentence.target = module.at_strength(sentence.own, target, row.power)
 
 
-def _write(module: LingConv, sentences: list[Sentence]) -> None:
+def _write(module: SentenceWriter, sentences: list[Sentence]) -> Pipeline[None]:
     way = sentences[0].settings.quality_control
     ranked: list[list[Draft]]
     if way == "none":
-        ranked = [[draft] for draft in module.decode([module.draft(sentence) for sentence in sentences])]
+        ranked = [[draft] for draft in (yield from module.decode([module.draft(each) for each in sentences]))]
     else:
-        ranked = {"select": select, "search": search}[way](module, sentences)
+        ranked = yield from {"select": select, "search": search}[way](module, sentences)
     for sentence, drafts in zip(sentences, ranked, strict=True):
         reasons = [entry["refused"] for entry in sentence.trace if entry.get("refused")]
         for draft in drafts:
@@ -131,7 +112,7 @@ def _write(module: LingConv, sentences: list[Sentence]) -> None:
             )
 
 
-def _unfit(module: LingConv, sentence: Sentence, text: str) -> str | None:
+def _unfit(module: SentenceWriter, sentence: Sentence, text: str) -> str | None:
     """Why a faithful paraphrase is still not what was asked for."""
     if not sentence.settings.faithful:
         return None
@@ -143,7 +124,7 @@ def _unfit(module: LingConv, sentence: Sentence, text: str) -> str | None:
     return None
 
 
-def _report(module: LingConv, row: Row, sentences: list[Sentence]) -> None:
+def _report(module: SentenceWriter, row: Row, sentences: list[Sentence]) -> None:
     content: Any = row.prompt.content
     measured = {sentence: sentence.text or sentence.source for sentence in sentences if hasattr(sentence, "target")}
     achieved = dict(zip(measured, module.extractor.vectors(list(measured.values())), strict=True))
@@ -162,7 +143,7 @@ def _report(module: LingConv, row: Row, sentences: list[Sentence]) -> None:
                 "corrections": sentence.corrections,
                 "trace": [entry | {"returned": entry["text"] == sentence.text} for entry in sentence.trace],
             }
-    settle(row, "".join(pieces) + content[end:])
+    row.settle("".join(pieces) + content[end:])
     row.notes |= {
         "attribute_error": float(np.mean([report["attribute_error"] for report in reports if "target" in report])),
         "unchanged": sum(bool(sentence.unchanged) for sentence in sentences),

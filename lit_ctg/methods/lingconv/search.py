@@ -1,48 +1,43 @@
 """The paper's quality control: a line search along the gradient of the source's embeddings, for many texts at once."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import product
-from typing import TYPE_CHECKING
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lit_ctg.engine.scheduler import Pipeline
 from lit_ctg.methods.lingconv.decoding import Draft, Sentence, aims_and_own, padded
-
-if TYPE_CHECKING:
-    from lit_ctg.methods.lingconv.module import LingConv
+from lit_ctg.methods.lingconv.sentences import SentenceWriter
 
 
-def errors(module: LingConv, drafts: Sequence[Draft], estimates: Tensor) -> Tensor:
+def errors(module: SentenceWriter, drafts: Sequence[Draft], estimates: Tensor) -> Tensor:
     """J [drafts], by the discriminator."""
     return (estimates - module.scale(module.tensor(np.stack([draft.aim for draft in drafts])))).square().mean(dim=1)
 
 
-def gradients(module: LingConv, drafts: Sequence[Draft]) -> list[Tensor]:
+def gradients(module: SentenceWriter, drafts: Sequence[Draft]) -> list[Tensor]:
     """dJ/de by one teacher-forced pass, which equals that through each step, as the choice of a token carries none."""
     with torch.inference_mode(False), torch.enable_grad():
         sources = [draft.embedded.detach().clone().requires_grad_() for draft in drafts]  # type: ignore[union-attr]
         ids, is_real = module.backbone.pad([draft.tokens for draft in drafts])
-        aims, own = aims_and_own(module, drafts)
+        aims, own = aims_and_own(module.scale, drafts)
         logits = module.teach(module.model, *padded(sources), ids, is_real, aims, own).logits
         total = errors(module, drafts, module.discriminator.straight_through(logits, ids, is_real)).sum()
         return list(torch.autograd.grad(total, sources))
 
 
-def search(module: LingConv, sentences: Sequence[Sentence]) -> list[list[Draft]]:
+def search(module: SentenceWriter, sentences: Sequence[Sentence]) -> Pipeline[list[list[Draft]]]:
     """Each sentence's accepted drafts, last first. The trace has their errors."""
     judged: dict[tuple[Sentence, tuple[int, ...]], float] = {}
 
     def error(draft: Draft) -> float:
         return judged[draft.sentence, tuple(draft.tokens)]
 
-    def write(embedded: list[tuple[Sentence, Tensor]]) -> list[Draft]:
-        drafts = module.decode(
-            [module.draft(sentence, settings=wide, embedded=source) for sentence, source in embedded]
-        )
+    def write(embedded: list[tuple[Sentence, Tensor]]) -> Pipeline[list[Draft]]:
+        drafts = yield from module.decode([module.draft(sentence, embedded=source) for sentence, source in embedded])
         if new := [draft for draft in drafts if (draft.sentence, tuple(draft.tokens)) not in judged]:
             found = errors(module, new, module.discriminator([draft.tokens for draft in new])).tolist()
             judged.update(
@@ -55,16 +50,17 @@ def search(module: LingConv, sentences: Sequence[Sentence]) -> list[list[Draft]]
         draft.sentence.trace.append({"text": draft.text, "error": error(draft), "step": step, "same_meaning": meaning})
 
     settings, accepted = sentences[0].settings, {sentence: list[Draft]() for sentence in sentences}
-    wide = settings.replace(batch_size=settings.batch_size * len(settings.steps))
-    current = write([(sentence, module.embed_source(module.draft(sentence))) for sentence in sentences])
+    current = yield from write([(sentence, module.embed_source(module.draft(sentence))) for sentence in sentences])
     for draft in current:
         accept(draft, None, None)
     for _ in range(settings.search_rounds):
         if not (current := [draft for draft in current if error(draft) >= settings.good_enough]):
             break
-        # All steps are tried at once: most fail, and a batch lasts as long as its longest text.
+        # All steps are tried at once: most fail.
         starts = list(product(zip(current, gradients(module, current), strict=True), settings.steps))
-        trials = write([(draft.sentence, draft.embedded - step * slope) for (draft, slope), step in starts])
+        trials = yield from write(
+            [(draft.sentence, cast(Tensor, draft.embedded) - step * slope) for (draft, slope), step in starts]
+        )
         better = {
             trial: step
             for trial, ((draft, _), step) in zip(trials, starts, strict=True)

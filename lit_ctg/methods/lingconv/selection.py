@@ -1,15 +1,11 @@
 """The default quality control: write several candidates, and let the extractor find the nearest. Not in the paper."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import cycle, islice
-from typing import TYPE_CHECKING
 
+from lit_ctg.engine.scheduler import Pipeline
 from lit_ctg.methods.lingconv.decoding import Draft, Sentence
-
-if TYPE_CHECKING:
-    from lit_ctg.methods.lingconv.module import LingConv
+from lit_ctg.methods.lingconv.sentences import SentenceWriter
 
 # How far each candidate aims from the source to the target. Where that is out of reach, a nearer one may be faithful.
 REACHES = (1.0, 0.7, 0.4, 1.0, 0.85, 1.15)
@@ -17,26 +13,26 @@ SECOND_REACHES = (0.5, 0.25, 0.1, 0.35)  # for a sentence that none of those gav
 GREEDY = 3
 
 
-def select(module: LingConv, sentences: Sequence[Sentence]) -> list[list[Draft]]:
+def select(module: SentenceWriter, sentences: Sequence[Sentence]) -> Pipeline[list[list[Draft]]]:
     """Each sentence's different candidates that may be returned, nearest first."""
-    ranked = _round(module, sentences, REACHES, 0)
+    ranked = yield from _round(module, sentences, REACHES, 0)
     if lacking := [sentence for sentence in sentences if not ranked[sentence]]:
-        ranked |= _round(module, lacking, SECOND_REACHES, sentences[0].settings.candidates)
+        ranked |= yield from _round(module, lacking, SECOND_REACHES, sentences[0].settings.candidates)
     return list(ranked.values())
 
 
 def _round(
-    module: LingConv, sentences: Sequence[Sentence], reaches: Sequence[float], first: int
-) -> dict[Sentence, list[Draft]]:
+    module: SentenceWriter, sentences: Sequence[Sentence], reaches: Sequence[float], first: int
+) -> Pipeline[dict[Sentence, list[Draft]]]:
     settings = sentences[0].settings
-    # The sentences may come from several requests, each with its own seed.
-    sampled = {own: own.settings.replace(temperature=settings.candidate_temperature) for own in sentences}
+    sampled = settings.replace(temperature=settings.candidate_temperature)
     drafts = [
-        module.draft(sentence, reach, number, sampled[sentence] if number >= GREEDY else None)
+        module.draft(sentence, reach, number, sampled if number >= GREEDY else None)
         for sentence in sentences
         for number, reach in enumerate(islice(cycle(reaches), settings.candidates), start=first)
     ]
-    different = list({(draft.sentence, draft.text): draft for draft in module.decode(drafts)}.values())
+    decoded = yield from module.decode(drafts)
+    different = list({(draft.sentence, draft.text): draft for draft in decoded}.values())
     refusals = {draft: module.objection(draft) for draft in different}
     allowed = [draft for draft in different if not refusals[draft]]
     meanings = dict(zip(allowed, module.same_meaning(allowed), strict=True))

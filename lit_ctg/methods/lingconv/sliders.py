@@ -12,8 +12,8 @@ from lit_ctg.errors import UserError
 from lit_ctg.methods.lingconv.attributes import ATTRIBUTES, COUNT, NAMES, index
 from lit_ctg.methods.lingconv.english import tidy
 from lit_ctg.methods.lingconv.targets import IS_COUNT, correct, limits, stepped
-from lit_ctg.serving.engine import Engine
 from lit_ctg.serving.page import explained
+from lit_ctg.serving.worker import Worker
 
 EPSILON = (0.5, 4)
 
@@ -24,8 +24,8 @@ def switched_on(state: tuple[Any, ...]) -> dict[int, float]:
 
 
 class Sliders:
-    def __init__(self, engine: Engine, module: Any, source: Any) -> None:
-        self.engine, self.module, self.bounds = engine, module, module.scale.array("bounds")
+    def __init__(self, worker: Worker, module: Any, source: Any) -> None:
+        self.worker, self.module, self.bounds = worker, module, module.scale.array("bounds")
         self.low, self.high = limits(self.bounds)
         with gr.Row():
             buttons = [
@@ -80,10 +80,10 @@ class Sliders:
 
     async def measure(self, text: str, exact: bool = True) -> Any:
         with explained():
-            self.engine.check_length(text)
+            self.worker.limits.check_length(text)
             if not text.strip():
                 raise UserError("The sentence is empty. Type one first.")
-            (found,) = await self.engine.call(lambda: self.module.measure([tidy(text, self.module.spellings)], exact))
+            (found,) = await self.worker.call(lambda: self.module.measure([tidy(text, self.module.spellings)], exact))
         return np.array(list(found.values()))
 
     async def measured(self, text: str, way: str) -> list[Any]:

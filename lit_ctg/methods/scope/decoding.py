@@ -1,13 +1,13 @@
 """ScoPE's loop: the backbone drafts a block, the editor changes it, and the backbone goes on from the result."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from lit_ctg.engine.scheduler import Pipeline
 from lit_ctg.files import digest
-from lit_ctg.generation.drafts import Draft, Drafter, Request
-from lit_ctg.generation.loop import settle
+from lit_ctg.generation.drafts import Draft, Drafter, DraftRequest
 from lit_ctg.generation.rows import Row
 from lit_ctg.methods.scope.editing import Block
 from lit_ctg.methods.scope.settings import ScopeSettings
@@ -32,15 +32,14 @@ def write_blocks(
     reader: MaskedModel,
     edit: Callable[[list[Block]], None],
     merits: Callable[[list[Block], list[str]], list[float]],
-    streaming: bool,
-) -> Iterator[Row]:
+) -> Pipeline[None]:
     """`merits` scores edited blocks, each after the new text so far. `row.tokens` counts in the editor's tokens."""
     settings = rows[0].settings
     assert isinstance(settings, ScopeSettings)
     going = [_Progress(row) for row in rows]
     while going := [progress for progress in going if not progress.row.finish_reason]:
         requests = [_request(progress, number, settings) for progress in going for number in range(settings.drafts)]
-        drafts = drafter.draft(requests)
+        drafts = yield from drafter.draft(requests)
         blocks = [_block(*pair, reader, settings, drafter.whole_words) for pair in zip(requests, drafts, strict=True)]
         usable = {at: block for at, block in enumerate(blocks) if block.texts}
         edit(list(usable.values()))
@@ -51,20 +50,19 @@ def write_blocks(
             own = range(index * settings.drafts, (index + 1) * settings.drafts)
             # A failed draft fails its row, so that a rerun gives the text that an unbroken run would.
             best = max(own, key=lambda at: (bool(drafts[at].error), merit.get(at, -np.inf)))
-            shown = progress.row.text
             _commit(progress, drafts[best], blocks[best], settings)
-            if progress.row.finish_reason or (streaming and progress.row.text != shown):
-                yield progress.row
 
 
-def _request(progress: _Progress, number: int, settings: ScopeSettings) -> Request:
+def _request(progress: _Progress, number: int, settings: ScopeSettings) -> DraftRequest:
     written = len(progress.row.tokens)
     tokens = (min(settings.block_size, settings.max_new_tokens - written) + 1) * 2**progress.misses
     draw = int(digest(progress.blocks, progress.misses, number)[:15], 16)
-    return Request(progress.row, progress.text, tokens, draw, max(0, settings.min_new_tokens - written))
+    return DraftRequest(progress.row, progress.text, tokens, draw, max(0, settings.min_new_tokens - written))
 
 
-def _block(request: Request, draft: Draft, reader: MaskedModel, settings: ScopeSettings, whole_words: bool) -> Block:
+def _block(
+    request: DraftRequest, draft: Draft, reader: MaskedModel, settings: ScopeSettings, whole_words: bool
+) -> Block:
     """The draft's last token is only looked at, and is then dropped: it may be half a word."""
     row = request.row
     ids, texts = reader.split(draft.text)
@@ -104,13 +102,14 @@ def _commit(progress: _Progress, draft: Draft, block: Block, settings: ScopeSett
         row.finish_reason = "stop"
     elif is_full:
         row.finish_reason = "length"
-    settle(row, progress.text)
+    row.settle(progress.text)
 
 
-def marked(blocks: Sequence[dict[str, list[str]]]) -> str:
-    """Blocks between bars, with each edit as [old -> new]."""
+def marked(row: Row) -> str:
+    """For a terminal: blocks between bars, with each edit as [old -> new]."""
 
     def piece(old: str, new: str) -> str:
         return new if old == new else f"{' ' * new.startswith(' ')}[{old.strip()} -> {new.strip()}]"
 
-    return "".join(" |" + "".join(map(piece, block["drafted"], block["edited"])) for block in blocks)
+    blocks = (" |" + "".join(map(piece, block["drafted"], block["edited"])) for block in row.notes.get("blocks", ()))
+    return " ".join((row.result().before + ("".join(blocks) or row.text)).split())

@@ -1,4 +1,4 @@
-"""The ScoPE LightningModule: the editor's training. Its generation is in `generating`."""
+"""The ScoPE LightningModule: the editor's training. Its generation is in `generator`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,25 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_ctg.engine.scheduler import complete
 from lit_ctg.errors import UserError
-from lit_ctg.evaluation.options import Evaluation
-from lit_ctg.generation.drafts import Request
+from lit_ctg.generation.drafts import DraftRequest
 from lit_ctg.generation.replies import REFUSED
 from lit_ctg.generation.rows import Result
+from lit_ctg.generation.thinking import think
 from lit_ctg.methods.scope.data import Pairs, ScopeData
-from lit_ctg.methods.scope.generating import Editing
+from lit_ctg.methods.scope.generator import BlockEditor
 from lit_ctg.methods.scope.judging import EditJudge, Memo
 from lit_ctg.methods.scope.lexicon import classifier_odds, target_odds
 from lit_ctg.methods.scope.losses import dense_loss, weighted_likelihood
-from lit_ctg.methods.scope.networks import NEVER, draw, edit_logits, keep_head
-from lit_ctg.methods.scope.options import EditorTraining
+from lit_ctg.methods.scope.networks import NEVER, draw, edit_logits
 from lit_ctg.methods.scope.scorer import ROBERTA_ADAM
-from lit_ctg.methods.scope.settings import ScopeSettings
 from lit_ctg.models.hardware import inference
-from lit_ctg.models.tuned import trainable
-from lit_ctg.scoring.classifier import Classifier
 from lit_ctg.scoring.masked import MaskedModel, logits_at
-from lit_ctg.scoring.rewards import Reward
+from lit_ctg.training.controller import Controller
 from lit_ctg.training.module import from_all_processes
 from lit_ctg.training.shards import Shard
 from lit_ctg.training.tracking import Bars
@@ -32,53 +29,17 @@ from lit_ctg.training.tracking import Bars
 STRIDE, PHASES = 7, 2  # for `dense`, the scorer masks every seventh token at once, in two copies of each pair
 
 
-class ScoPE(Editing):
+class ScoPE(BlockEditor, Controller):
     """A backbone writes a block, the editor substitutes tokens in it, and the backbone goes on from the result."""
 
     training_options = ("fitting", "scorer", "classifier", "classifier_label")
-    page = "lit_ctg.methods.scope.page"
     plot_name = "lexicon"
     is_started: Tensor
 
-    def __init__(
-        self,
-        backbone: str = "openai-community/gpt2",
-        editor: str = "distilbert/distilroberta-base",
-        scorer: str | None = None,
-        label: str | None = None,
-        classifier: str | None = None,
-        classifier_label: str | None = None,
-        longest_block: int = 32,
-        fitting: EditorTraining = EditorTraining(),
-        generation: ScopeSettings = ScopeSettings(),
-        evaluation: Evaluation = Evaluation(metrics=["perplexity", "dist_2"]),
-    ) -> None:
-        """Configure the method.
-
-        Args:
-            backbone: The causal model that writes, unless `generation` names an endpoint. Any other may take its place.
-            editor: A masked language model of the RoBERTa family.
-            scorer: That model after tuning on the target texts. The editor starts from it, and learns from it.
-            label: The label of the target texts. By default every text is one.
-            classifier: A text classifier whose score also counts.
-            classifier_label: Its class to aim at. Default: `label`.
-            longest_block: The most tokens to edit in a training pair.
-            fitting: The loss and the optimiser.
-            generation: How a `sample` stage samples, and the checkpoint's defaults for `generate`.
-            evaluation: What `validate` and `test` measure.
-        """
-        super().__init__(backbone, editor, generation, evaluation)
-        self.save_hyperparameters()
-        if longest_block < 1 or (classifier and not (classifier_label or label)):
-            raise UserError("model.longest_block must be 1 or more, and a classifier needs model.classifier_label.")
-        self.label, self.longest_block, self.fitting = label, longest_block, fitting
-        self.teacher = self.helper(MaskedModel, scorer or editor)
-        if classifier:
-            self.reward = Reward(classifier=classifier, label=str(classifier_label or label), reads="text")
-            self.pretrained("classifier", Classifier, classifier)  # it chooses among drafts
-        self.model = trainable(self.reads_with).train()
-        self.keep = keep_head(self.reads_with.config.hidden_size) if fitting.loss == "dense" else None
-        self.watched += ("train/changed_1", "train/gain_1") * (fitting.loss != "dense")
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.teacher = self.helper(MaskedModel, self.hparams["scorer"] or self.reads_with.name)
+        self.watched += ("train/changed_1", "train/gain_1") * (self.fitting.loss != "dense")
         self.register_buffer("is_started", torch.tensor(False))
         self.memo: Memo = {}
 
@@ -105,11 +66,13 @@ class ScoPE(Editing):
         counts = [
             count if row.prompt.content else self.longest_block + 1 for row, count in zip(rows, counts, strict=True)
         ]
-        requests = [Request(row, "", count, at_least=count) for row, count in zip(rows, counts, strict=True)]
+        requests = [DraftRequest(row, "", count, at_least=count) for row, count in zip(rows, counts, strict=True)]
         requests.sort(key=lambda request: request.tokens)  # a batch's rows then end together
         size, reader, pairs, starts = self.generation.batch_size, self.reads_with, [], []
+        complete(think(self.backbone, rows), size)
+        drafter = self.drafter(self.settings_of(rows[0]))
         for batch in (requests[at : at + size] for at in range(0, len(requests), size)):
-            for request, draft in zip(batch, self.drafter(rows[0].settings).draft(batch), strict=True):
+            for request, draft in zip(batch, complete(drafter.draft(batch), size), strict=True):
                 if draft.error and draft.error != REFUSED:
                     raise UserError(f"A pair failed. {draft.error.replace('--resume', '--ckpt_path last')}")
                 prefix, block = (reader.split(text).ids for text in (str(request.row.prompt.content), draft.text))

@@ -1,18 +1,21 @@
 """ScoPE's tab: each block before and after editing."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from typing import Any
 
 import gradio as gr
 
-from lit_ctg.serving.engine import Engine
-from lit_ctg.serving.page import growing, sampling
+from lit_ctg.serving.page import Actions, growing, heading, sampling, shown
+from lit_ctg.serving.worker import Worker
+
+UNEDITED = "At strength 0 the backbone writes alone, and nothing is edited."
 
 
-def tabs(engine: Engine, editors: dict[str, Any]) -> None:
+def tabs(worker: Worker, editors: dict[str, Any]) -> None:
     for name, editor in editors.items():
         with gr.Tab(name):
-            _tab(engine, editor)
+            heading({name: editor})
+            _tab(worker, editor)
 
 
 def _marked(blocks: list[dict[str, list[str]]], side: str) -> list[tuple[str, str | None]]:
@@ -28,8 +31,8 @@ def _marked(blocks: list[dict[str, list[str]]], side: str) -> list[tuple[str, st
     return pieces
 
 
-def _tab(engine: Engine, editor: Any) -> None:
-    async def write(prompt: str, strength: float, tokens: int, seed: int) -> AsyncIterator[Any]:
+def _tab(worker: Worker, editor: Any) -> None:
+    async def write(prompt: str, strength: float, tokens: int, seed: int) -> AsyncGenerator[Any]:
         options: dict[str, Any] = {
             "strength": strength,
             "max_new_tokens": tokens,
@@ -37,16 +40,18 @@ def _tab(engine: Engine, editor: Any) -> None:
             "num_samples": 1,
             "show_edits": True,
         }
-        async for (result,) in growing(engine, editor, prompt, **options):
+        async for (result,) in growing(worker, editor, prompt, **options):
             blocks = list(result.columns.get("blocks", []))
-            yield result.text, _marked(blocks, "drafted"), _marked(blocks, "edited")
+            sides = [_marked(blocks, side) if strength else [(UNEDITED, None)] for side in ("drafted", "edited")]
+            yield shown(result), *sides
 
-    inputs = [
+    inputs: list[Any] = [
         gr.Textbox("I bought this last week, and", label="Prompt"),
         gr.Slider(0, 2, 1, step=0.05, label="Strength"),
     ]
-    inputs += sampling(engine, editor)
-    button, text = gr.Button("Write", variant="primary"), gr.Textbox(label="Text", lines=4, interactive=False)
+    inputs += sampling(worker, editor)
+    actions = Actions()
+    button, text = actions.buttons(), gr.Textbox(label="Text", lines=4, interactive=False)
     with gr.Row():
         sides = [
             gr.HighlightedText(
@@ -57,4 +62,4 @@ def _tab(engine: Engine, editor: Any) -> None:
             )
             for label in ("Each block as drafted", "Each block as edited")
         ]
-    button.click(write, inputs, [text, *sides], show_progress="minimal")
+    actions.on([button.click, inputs[0].submit], write, inputs, [text, *sides])

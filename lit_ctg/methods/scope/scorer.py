@@ -9,9 +9,9 @@ from torchmetrics import MeanMetric
 
 from lit_ctg.methods.scope.data import Chunks
 from lit_ctg.models.hardware import Placement
+from lit_ctg.models.likelihood import token_nats
 from lit_ctg.models.tuned import as_stock, save_stock, trainable
 from lit_ctg.scoring.masked import MaskedModel, logits_at
-from lit_ctg.training.losses import token_nats
 from lit_ctg.training.module import BaseModule
 
 ROBERTA_ADAM = {"betas": (0.9, 0.98), "eps": 1e-6, "weight_decay": 0.01, "warm_up": 0.1}

@@ -1,42 +1,36 @@
 """The PPO LightningModule. N rollouts, T steps."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lit_ctg.errors import UserError
 from lit_ctg.evaluation.diversity import Distinct
-from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.files import digest
-from lit_ctg.generation.backbone import LocalBackbone, Snapshot
-from lit_ctg.generation.guided import Guided
+from lit_ctg.generation.backbone import LocalBackbone
 from lit_ctg.generation.rows import Prompt, Result, Row
 from lit_ctg.generation.settings import Settings
 from lit_ctg.methods.critic.losses import clipped_value_loss, lambda_returns, masked_mean
 from lit_ctg.methods.critic.networks import MemoryCritic
+from lit_ctg.methods.critic.ppo.generator import TunedPolicy
 from lit_ctg.methods.critic.ppo.losses import clipped_policy_loss, kl_weight_factor, quantile_of, whiten
-from lit_ctg.methods.critic.ppo.options import PPOTraining
 from lit_ctg.methods.critic.ppo.rollouts import Experience, experience, token_log_probabilities
 from lit_ctg.methods.critic.rollouts import invent_prompts
 from lit_ctg.methods.critic.view import View
 from lit_ctg.models.hardware import Placement
-from lit_ctg.models.tuned import as_stock, save_stock, trainable
-from lit_ctg.scoring.rewards import Reward
+from lit_ctg.models.tuned import as_stock, save_stock
 from lit_ctg.training.controller import Controller
-from lit_ctg.training.module import derived
 from lit_ctg.training.tracking import SAMPLES, Bars
 
 RUNGS = 128
 
 
-class PPO(Controller):
+class PPO(TunedPolicy, Controller):
     """Tunes the model to raise a reward, at a price on its KL from the backbone. It is saved in RUN/model."""
 
-    reward: Reward
     kl_weight: Tensor
     ladder: Tensor  # quantiles of the untuned model's rewards; NaN until the first batch
     usual_length: Tensor
@@ -47,61 +41,19 @@ class PPO(Controller):
     )
     plot_name = "reward_by_sample"
 
-    def __init__(
-        self,
-        backbone: str = "openai-community/gpt2",
-        reward: Reward = Reward(),
-        lora_rank: int = 16,
-        invented_prompts: float = 0.5,
-        fitting: PPOTraining = PPOTraining(),
-        generation: Settings = Settings(),
-        evaluation: Evaluation = Evaluation(),
-    ) -> None:
-        """Configure the method.
-
-        Args:
-            backbone: A causal language model, by Hugging Face name or folder.
-            reward: What to steer towards.
-            lora_rank: The rank of the adapter on every linear layer. 0 tunes the layers themselves.
-            invented_prompts: The share of rollouts whose prompt the backbone writes itself.
-            fitting: The rollouts, the losses and the optimiser.
-            generation: The checkpoint's defaults for `generate`. Rollouts take their length and `chat` from here.
-            evaluation: What `validate` and `test` measure.
-        """
-        super().__init__(backbone, generation, evaluation)
-        self.save_hyperparameters()
-        self.backbone.need_causal("PPO")
-        if not (0 <= lora_rank <= 1024 and 0 <= invented_prompts <= 1):
-            raise UserError("model.lora_rank must lie in 0 to 1024, and model.invented_prompts in 0 to 1.")
-        if reward.takes_control:
-            raise UserError("PPO tunes a model to one aim. Write the topic in place of {control}.")
-        self.reward, self.invented_prompts, self.fitting = reward, invented_prompts, fitting
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
         self.automatic_optimization = False  # one batch of rollouts serves several updates
-        self.policy = trainable(self.backbone, lora_rank)
-        self.backbone.centre_head(self.policy)
         # Values come from the frozen backbone's states, which hold still while the policy moves.
         self.view = View.of(self.backbone)
         self.critic = MemoryCritic(self.view.features, embedding=0, width=256, rank=0, dropout=0.0)
-        self.register_buffer("kl_weight", torch.tensor(fitting.kl_weight))
+        self.register_buffer("kl_weight", torch.tensor(self.fitting.kl_weight))
         self.register_buffer("usual_length", torch.tensor(1.0))
         self.register_buffer("ladder", torch.full((RUNGS,), torch.nan))
 
     def check(self) -> dict[str, str]:
         self.rows("", truncate=True)
         return super().check()
-
-    # Decoding
-
-    @derived
-    def tuned(self) -> LocalBackbone:
-        return Snapshot(self.backbone, self.policy)
-
-    def steer(self, rows: Sequence[Row], streaming: bool) -> Iterator[Row]:
-        yield from self.tuned.write([row for row in rows if row.power == 1], streaming=streaming)
-        blended = [row for row in rows if row.power != 1]
-        yield from self.backbone.write(
-            blended, lambda: _Blend(self.backbone.stepper(), self.tuned.stepper()), streaming
-        )
 
     def export(self, folder: Path) -> None:
         stock = LocalBackbone(self.backbone.name, self.backbone.revision, Placement()).load()
@@ -125,7 +77,7 @@ class PPO(Controller):
         rows = self.backbone.rows(prompts, settings)
         # One output layer for both, since two copies could be rounded differently.
         self.tuned.model.set_output_embeddings(self.backbone.model.get_output_embeddings())
-        return rows, experience(self.tuned, self.backbone, self.view, rows).to(self.device)
+        return rows, experience(self.tuned, self.view, rows).to(self.device)
 
     def shaped(self, rewards: Tensor, rolled: Experience) -> Tensor:
         if self.fitting.rewards == "ranked":
@@ -214,10 +166,3 @@ def _minibatches(rows: Sequence[Row], count: int) -> list[Tensor]:
     order = torch.tensor([len(row.prompt_ids) for row in rows]).add(torch.rand(len(rows))).argsort()
     parts = order.repeat(math.ceil(count / len(rows))).tensor_split(count)
     return [parts[at] for at in torch.randperm(count)]
-
-
-class _Blend(Guided):
-    """The backbone's scores at power 0, and the tuned model's at 1."""
-
-    def combine(self, *scores: Tensor) -> Tensor:
-        return scores[0].lerp_(scores[1], self.state["power"])

@@ -7,15 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lit_ctg.generation.backbone import BATCH_TOKENS, LocalBackbone
-from lit_ctg.generation.guided import Guided
+from lit_ctg.engine.padded import BATCH_TOKENS
+from lit_ctg.engine.steering import Admission, Follower, Step
+from lit_ctg.generation.backbone import LocalBackbone
 from lit_ctg.generation.rows import Row
-from lit_ctg.generation.steppers import CausalStepper
+from lit_ctg.methods.critic.decoding import CriticSteering
 from lit_ctg.methods.critic.rollouts import roll_out
 from lit_ctg.methods.critic.view import View
 from lit_ctg.models.hardware import widened
+from lit_ctg.models.likelihood import continuation_nats
 from lit_ctg.models.pretrained import by_length
-from lit_ctg.training.losses import continuation_nats
 
 CPU_TOKENS = 400  # enough for a CPU's full speed, so larger groups would only add padding
 
@@ -40,57 +41,36 @@ class Experience(NamedTuple):
         return Experience(*(tensor.to(device) for tensor in self))
 
 
-class _Paired(Guided):
-    """Samples from the policy while the backbone follows. The arithmetic is the same, so equal weights give no KL."""
+class _Paired(CriticSteering):
+    """Samples from the policy, which follows the backbone."""
 
-    def __init__(self, plain: CausalStepper, policy: LocalBackbone, scored: dict[Row, list[list[float]]]) -> None:
-        super().__init__(plain, policy.stepper())
-        self.plain, self.scored = plain, scored
+    def __init__(self, view: View, policy: LocalBackbone, temperature: float) -> None:
+        super().__init__(view)
+        self.followers, self.temperature = [Follower(policy)], temperature
+        self.scored: dict[int, list[list[float]]] = {}
 
-    def begin(self, rows: Sequence[Row]) -> None:
-        self.rows, self.temperature = list(rows), rows[0].settings.temperature
+    def admit(self, admission: Admission) -> None:
+        """A row's control is the list for its tokens' log-probabilities, under the backbone and under the policy."""
+        self.scored |= zip(admission.slots, admission.controls, strict=True)
 
-    def combine(self, *scores: Tensor) -> Tensor:
-        self.pending = [(part / self.temperature).log_softmax(dim=1) for part in scores]
-        return scores[1]
+    def apply(self, logits: Tensor, step: Step) -> Tensor:
+        self.pending = [(part / self.temperature).log_softmax(dim=1) for part in (logits, *step.followers)]
+        return step.followers[0]
 
-    def note(self) -> None:
-        """Score the token that each row has just been given."""
-        tokens = torch.tensor([row.tokens[-1:] or [0] for row in self.rows], device=self.pending[0].device)
-        pairs = torch.cat([part.gather(1, tokens) for part in self.pending], dim=1)
-        for row, pair in zip(self.rows, pairs.tolist(), strict=True):
-            if len(self.scored[row]) < len(row.tokens):
-                self.scored[row].append(pair)
-
-    def advance(self, tokens: Tensor) -> None:
-        if self.pending:
-            self.note()
-
-    def keep(self, index: Tensor) -> None:
-        self.note()
-        super().keep(index)
-        self.rows, self.pending = [self.rows[at] for at in index.tolist()], []
+    def observe(self, tokens: Tensor, step: Step) -> None:
+        pairs = torch.cat([part.gather(1, tokens[:, None]) for part in self.pending], dim=1)
+        for slot, pair in zip(step.slots.tolist(), pairs.tolist(), strict=True):
+            self.scored[slot].append(pair)
 
 
-def experience(policy: LocalBackbone, backbone: LocalBackbone, view: View, rows: Sequence[Row]) -> Experience:
-    """Write the rows with the policy."""
-    scored: dict[Row, list[list[float]]] = {row: [] for row in rows}
-    current: list[_Paired] = []
-
-    def finish_batch() -> None:  # the loop tells a stepper nothing of its last tokens
-        if current:
-            current.pop().note()
-
-    def stepper() -> _Paired:
-        finish_batch()
-        current.append(_Paired(view.stepper(backbone), policy, scored))
-        return current[0]
-
-    rollouts = roll_out(backbone, rows, stepper, view)
-    finish_batch()
-    steps = rows[0].settings.max_new_tokens
-    dtype = widened(rollouts.states[:0]).dtype
-    pairs = torch.tensor([scored[row] + [[0, 0]] * (steps - len(row.tokens)) for row in rows], dtype=dtype)
+def experience(policy: LocalBackbone, view: View, rows: Sequence[Row]) -> Experience:
+    """Write a backbone's rows with the policy."""
+    for row in rows:
+        row.control = []
+    settings = rows[0].settings
+    rollouts = roll_out(rows, _Paired(view, policy, settings.temperature), view)
+    scored = [row.control + [[0, 0]] * (settings.max_new_tokens - len(row.tokens)) for row in rows]
+    pairs = torch.tensor(scored, dtype=widened(rollouts.states[:0]).dtype)
     return Experience(rollouts.states, rollouts.is_real, pairs[..., 1], pairs[..., 1] - pairs[..., 0])
 
 

@@ -29,10 +29,11 @@ def main(command: str, argv: list[str]) -> None:
         raise UserError("Name a new file for --output, for --plot, or for both.")
 
     load_libraries()
+    from lit_ctg.checkpoints import load_as
     from lit_ctg.data.reader import Reader
     from lit_ctg.evaluation.figures import check_picture, drawing
     from lit_ctg.files import write_text
-    from lit_ctg.methods.gspt_cvae.module import GSPTCVAE
+    from lit_ctg.methods.gspt_cvae.generator import LatentGenerator
     from lit_ctg.methods.gspt_cvae.pictures import draw_latents
 
     reader = Reader(args.input, Reading.checked(**typed(args, Reading.model_fields)))
@@ -45,7 +46,7 @@ def main(command: str, argv: list[str]) -> None:
     if args.plot:
         check_picture(args.plot)
         require("sklearn", "evaluate")
-    module = GSPTCVAE.open(args.ckpt_path, args.device, args.dtype, **typed(args, ["backbone"]))
+    module = load_as(LatentGenerator, args.ckpt_path, args.device, args.dtype, **typed(args, ["backbone"]))
     found = module.posterior(
         [row[role] for row in rows], [row.get("prompt") or row.get("source") or row.get("title") or "" for row in rows]
     )

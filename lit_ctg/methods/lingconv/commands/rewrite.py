@@ -5,11 +5,11 @@ from pathlib import Path
 
 from lit_ctg.cli.libraries import load_libraries
 from lit_ctg.cli.options import Parser, import_plugins, typed
-from lit_ctg.cli.terminal import printable
 from lit_ctg.data.text_files import open_text
 from lit_ctg.errors import UserError
 from lit_ctg.files import write_json, write_text
 from lit_ctg.methods.lingconv.settings import ParaphraseSettings
+from lit_ctg.terminal import printable
 
 log = logging.getLogger(__name__)
 SEVERAL_TEXTS = ("num_samples", "chat", "truncate", "stop", "show_attributes")
@@ -45,9 +45,10 @@ def main(command: str, argv: list[str]) -> None:
     if len(text) > MAX_CHARACTERS:
         raise UserError(f"{args.input} has over {MAX_CHARACTERS:,} characters. Split it into chapters.")
 
-    from lit_ctg.methods.lingconv.module import LingConv
+    from lit_ctg.checkpoints import load_as
+    from lit_ctg.methods.lingconv.generator import Paraphraser
 
-    (result,) = LingConv.open(args.ckpt_path, args.device, args.dtype, **typed(args, ["backbone"])).generate(
+    (result,) = load_as(Paraphraser, args.ckpt_path, args.device, args.dtype, **typed(args, ["backbone"])).generate(
         text, args.control, **options | {"num_samples": 1}
     )
     if result.error:

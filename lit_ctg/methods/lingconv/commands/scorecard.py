@@ -7,9 +7,9 @@ from typing import Any
 from lit_ctg.cli.evaluate import systems_parser
 from lit_ctg.cli.libraries import load_libraries
 from lit_ctg.cli.options import typed
-from lit_ctg.cli.terminal import printable
 from lit_ctg.data.source import Reading
 from lit_ctg.evaluation.options import Evaluation, check_report_folder
+from lit_ctg.terminal import as_text, printable
 
 MEANING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 BERTSCORE = ("bertscore_model", "bertscore_layer")
@@ -27,6 +27,7 @@ def main(command: str, argv: list[str]) -> None:
     options = Evaluation.checked(**typed(args, BERTSCORE))
 
     load_libraries()
+    from lit_ctg.checkpoints import load_as
     from lit_ctg.evaluation import tables
     from lit_ctg.evaluation.comparison import compare
     from lit_ctg.evaluation.report import write_report
@@ -34,12 +35,12 @@ def main(command: str, argv: list[str]) -> None:
     from lit_ctg.files import write_json
     from lit_ctg.methods.lingconv import metrics
     from lit_ctg.methods.lingconv.english import tidy
-    from lit_ctg.methods.lingconv.module import LingConv
+    from lit_ctg.methods.lingconv.generator import Paraphraser
     from lit_ctg.scoring.encoder import TextEncoder
 
     check_report_folder(args.output)
     systems = read_systems(args.input, Reading.checked(**typed(args, Reading.model_fields)))
-    module = LingConv.open(args.ckpt_path, args.device, args.dtype, **typed(args, ["backbone"]))
+    module = load_as(Paraphraser, args.ckpt_path, args.device, args.dtype, **typed(args, ["backbone"]))
     for result in (result for system in systems for result in system.results):
         result.prompt = tidy(result.context, module.spellings)
     rows = systems[0].results
@@ -73,4 +74,4 @@ def main(command: str, argv: list[str]) -> None:
     )
     header, *lines = tables.summary(comparison)
     scored = [[line[0], f"{score:.2f}", *line[1:]] for line, score in zip(lines, overall, strict=True)]
-    print(printable(tables.as_text([[header[0], "overall", *header[1:]], *scored])))
+    print(printable(as_text([[header[0], "overall", *header[1:]], *scored])))

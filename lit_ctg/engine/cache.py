@@ -1,6 +1,5 @@
-"""A key-value cache that is allocated once."""
+"""A padded batch's key-value cache, which is allocated ahead."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,7 +9,6 @@ from transformers import DynamicCache, EncoderDecoderCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 MOST_ROOM = 256  # positions that are allocated ahead
-States = Sequence[Tensor]  # a layer's keys and values, each [B, heads, L, head size]
 
 
 class BufferedLayer(DynamicLayer):
@@ -50,22 +48,13 @@ class BufferedLayer(DynamicLayer):
             self.buffers = [buffer[:count] for buffer in self.buffers]
         self._expose(length)
 
-    def place(self, states: States, rows: list[int] | slice, count: int, length: int) -> None:
-        """Take keys and values as the last positions of some `rows`, in a batch of `count` rows and this `length`."""
-        if not self.buffers:
-            self.lazy_initialization(*states)
-            self.buffers = [part.new_zeros(count, part.shape[1], length + self.room, part.shape[3]) for part in states]
-            self._expose(length)
-        for buffer, part in zip(self.buffers, states, strict=True):
-            buffer[rows, :, length - part.shape[2] : length] = part
-
     def _expose(self, length: int) -> tuple[Tensor, Tensor]:
         self.keys, self.values = (buffer[:, :, :length] for buffer in self.buffers)
         return self.keys, self.values
 
 
 def buffered_cache(config: Any, new_tokens: int) -> Any:
-    """Sliding layers keep their whole past too, so that it can be rolled back. The mask applies their window."""
+    """Sliding layers keep their whole past too. The mask applies their window."""
     cache = DynamicCache(config=config)
     cache.layers = [
         BufferedLayer(new_tokens) if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) else layer
@@ -80,8 +69,3 @@ def encoder_decoder_cache(new_tokens: int) -> Any:
     for cache, room in ((own, new_tokens), (crossing, 0)):
         cache.layer_class_to_replicate = partial(BufferedLayer, room)  # type: ignore[assignment]
     return EncoderDecoderCache(own, crossing)
-
-
-def is_buffered(cache: Any) -> bool:
-    """False where a layer keeps another kind of state, as a convolution does."""
-    return all(type(layer) is BufferedLayer for layer in cache.layers)

@@ -1,4 +1,4 @@
-"""Losses that several methods share."""
+"""How likely a model finds given tokens."""
 
 from collections.abc import Sequence
 from typing import Any

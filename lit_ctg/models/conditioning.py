@@ -1,15 +1,10 @@
 """Conditioning a stock causal model through its inputs and its cache. B rows, S slots."""
 
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lit_ctg.generation.backbone import LocalBackbone
-from lit_ctg.generation.cache import buffered_cache
-from lit_ctg.generation.rows import Row
-from lit_ctg.generation.steppers import CausalStepper
 from lit_ctg.models.pretrained import positions
 
 
@@ -43,33 +38,3 @@ def slot_shape(config: Any) -> tuple[int, int, int, int]:
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     return config.num_hidden_layers, 2, heads, size
-
-
-class ConditionedStepper(CausalStepper):
-    """The conditioning is computed once for each row, and its slots are stored in the cache once."""
-
-    def __init__(
-        self, backbone: LocalBackbone, condition: Callable[[Sequence[Row]], Conditioning], layers: Sequence[int] = ()
-    ) -> None:
-        super().__init__(backbone, layers)
-        self.condition = condition
-
-    def start(self, rows: Sequence[Row]) -> Tensor:
-        self.whole = self.condition(rows)
-        scores = self.read([tuple(row.prompt_ids) for row in rows], max(row.settings.max_new_tokens for row in rows))
-        self.conditioning = self.whole = self.whole._replace(slots=self.whole.slots[:, :0].clone())  # they are cached
-        return scores
-
-    def read_group(self, prompts: list[tuple[int, ...]], group: list[int], room: int) -> Tensor:
-        self.conditioning = self.whole.select(group)
-        ids, is_real = self.backbone.pad([prompts[at] for at in group], side="left")
-        self.cache = self.conditioning.fill(buffered_cache(self.model.config, room), self.model.dtype)
-        self.is_real = self.conditioning.mask(is_real)
-        return self._advance(ids)
-
-    def inputs(self, ids: Tensor) -> dict[str, Tensor]:
-        return self.conditioning.inputs(self.model, ids, self.is_real)
-
-    def keep(self, index: Tensor) -> None:
-        super().keep(index)
-        self.conditioning = self.conditioning.select(index)

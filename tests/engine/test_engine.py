@@ -1,28 +1,34 @@
+import math
+
 import pytest
 import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+import lit_ctg
 from lit_ctg import UserError
-from lit_ctg.generation import steppers
+from lit_ctg.engine import attention, local, pages, probing, runner
+from lit_ctg.engine.requests import Output, Request
+from lit_ctg.engine.scheduler import Scheduler, Task, run
+from lit_ctg.engine.steering import Steering
 from lit_ctg.generation.backbone import LocalBackbone
+from lit_ctg.generation.generator import generate_rows
 from lit_ctg.generation.rows import as_prompts
 from lit_ctg.generation.settings import Settings
-from lit_ctg.generation.siblings import SiblingStepper
-from lit_ctg.generation.steppers import CausalStepper
 from lit_ctg.models import frozen
 from lit_ctg.models.hardware import Placement
 from tests import tiny
+from tests.helpers import randomised
 
 PROMPTS = ["The", "The film number 3 was good and the hotel was", "", "Ein schöner 😀 Tag", "The book was"]
 ARCHITECTURES = ["gpt2", "llama", "mistral", "gemma2", "bloom", "t5"]
 EXACT = Placement(dtype=torch.float64)
 
 
-def write(backbone, prompts, stepper=None, **options):
+def write(backbone, prompts, **options):
     rows = backbone.rows(as_prompts(prompts), Settings(**options))
-    list(backbone.write(rows, stepper))
+    generate_rows(rows)
     return rows
 
 
@@ -37,17 +43,37 @@ class Scripted:
     def __init__(self, tokens):
         self.tokens = iter(tokens)
 
-    def start(self, rows):
-        return self.step(None)
+    def start(self, *_):
+        return self.step()
 
-    def step(self, tokens):
-        return 99.0 * torch.nn.functional.one_hot(torch.tensor([next(self.tokens, 0)]), 330)
+    def step(self, *_):
+        return Output(99.0 * torch.nn.functional.one_hot(torch.tensor([next(self.tokens, 0)]), 330), {})
 
 
-@pytest.mark.parametrize("read_at_once", [12, 1000])
+def streamed(rows):
+    return run((Task([row], (each for each in [[row]])) for row in rows), 64)
+
+
+def passes_of(backbone):
+    """How many tokens each forward pass reads, from now on."""
+    sizes = []
+    backbone.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: sizes.append(ids[0].numel()))
+    return sizes
+
+
+def request(backbone, ids, tokens=4, **options):
+    return Request(backbone, list(ids), Settings(temperature=0, max_new_tokens=tokens, logit_bias={0: -100}), **options)
+
+
+def finish(engine):
+    while engine.running or engine.waiting:
+        engine.step()
+
+
+@pytest.mark.parametrize("few_queries", [0, 1000])
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_batched_greedy_text_is_that_of_uncached_transformers(models, name, read_at_once, monkeypatch):
-    monkeypatch.setattr(steppers, "CPU_TOKENS", read_at_once)
+def test_batched_greedy_text_is_that_of_uncached_transformers(models, name, few_queries, monkeypatch):
+    monkeypatch.setattr(attention, "FEW_QUERIES", few_queries)
     backbone = LocalBackbone(getattr(models, name), placement=EXACT)
     rows = write(backbone, PROMPTS, temperature=0, max_new_tokens=12)
     assert [row.tokens for row in rows] == [stock_greedy(backbone, row.prompt_ids, 12) for row in rows]
@@ -64,21 +90,131 @@ def test_a_text_is_the_same_alone_or_among_rows_that_stop_at_other_steps(models,
 
 
 def test_finished_rows_leave_the_batch_and_samples_share_their_prompt(models):
-    backbone, sizes = LocalBackbone(models.gpt2), []
-    backbone.model.register_forward_pre_hook(
-        lambda _, args, kwargs: sizes.append(len(kwargs["input_ids"])), with_kwargs=True
-    )
-    rows = write(backbone, PROMPTS, num_samples=4, stop=["e", "a"])
-    assert sizes == [5] + [sum(len(row.tokens) > step for row in rows) for step in range(1, len(sizes))]
-    assert sizes[-1] < 20
+    backbone = LocalBackbone(models.gpt2)
+    sizes, rows = passes_of(backbone), write(backbone, ["The film was", "A book"], num_samples=8, stop=["e", "a"])
+    assert sizes[0] == len(rows[0].prompt_ids) + len(rows[-1].prompt_ids)
+    assert sizes[1:] == [sum(len(row.tokens) > step for row in rows) for step in range(1, len(sizes))]
+    assert sizes[-1] < 16
 
 
-@given(st.lists(st.integers(1, 1000), min_size=1, max_size=80))
-def test_each_prompt_is_in_one_reading_group_with_little_padding(lengths):
-    groups = steppers.reading_groups(lengths, lengths)
-    assert sorted(at for group in groups for at in group) == list(range(len(lengths)))
-    for sizes in ([lengths[at] for at in group] for group in groups if len(group) > 1):
-        assert len(sizes) * max(sizes) <= min(steppers.CPU_TOKENS, sum(sizes) + steppers.CPU_PADDING)
+def test_a_waiting_row_takes_a_finished_ones_place_at_the_next_step(models):
+    backbone = LocalBackbone(models.gpt2)
+    engine, sizes = local.Engine(backbone, batch_size=2), passes_of(backbone)
+    for first, tokens in ((5, 2), (6, 5), (7, 2)):
+        engine.submit(request(backbone, [first] * 3, tokens))
+    finish(engine)
+    assert sizes == [3 + 3, 2, 1 + 3, 2, 1]
+
+
+def test_a_long_prompt_is_read_in_pieces_while_others_keep_moving(models):
+    backbone = LocalBackbone(models.gpt2, placement=EXACT)
+    engine, sizes = local.Engine(backbone, 8, runner.Pace(30, 30, 0)), passes_of(backbone)
+    engine.submit(running := request(backbone, [3], 9))
+    engine.step()
+    engine.submit(long := request(backbone, range(10, 90)))
+    assert engine.step() == [running]
+    engine.submit(short := request(backbone, [4, 5]))
+    assert engine.step() == [running, short]
+    finish(engine)
+    assert sizes[:5] == [1, 1 + 30, 1 + 2, 2 + 30, 2 + 20]
+    assert long.tokens == stock_greedy(backbone, long.prompt_ids, 4)
+
+
+def test_a_shared_prefix_is_read_once(models):
+    backbone = LocalBackbone(models.llama)
+    engine, sizes, system = local.Engine(backbone, 8), passes_of(backbone), range(10, 80)
+    for wave in ((1, 2, 3), (4,)):
+        for last in wave:
+            engine.submit(request(backbone, [*system, last, last], 1))
+        finish(engine)
+    assert sizes == [70 + 3 * 2, 2]
+
+
+@pytest.fixture(scope="module")
+def windowed(models):
+    backbone = LocalBackbone(models.mistral, placement=EXACT)
+    return backbone, backbone.load()
+
+
+@given(
+    st.lists(
+        st.tuples(
+            st.integers(0, 70),
+            st.lists(st.integers(5, 6), min_size=1, max_size=3),
+            st.integers(0, 3),
+            st.integers(1, 9),
+        ),
+        min_size=1,
+        max_size=8,
+    ),
+    st.integers(1, 80),
+    st.integers(1, 4),
+)
+@torch.no_grad()
+def test_any_schedule_of_joining_sharing_and_aborting_gives_the_stock_tokens(windowed, arrivals, budget, batch_size):
+    (backbone, stock), requests = windowed, []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pages, "SPARE", 2)  # so that pages are forgotten
+        engine = local.Engine(backbone, batch_size, runner.Pace(budget, budget, 0))
+        for shared, own, pause, tokens in arrivals:
+            requests.append(request(backbone, [*range(10, 10 + shared), *own], tokens))
+            engine.submit(requests[-1])
+            for _ in range(pause):
+                engine.step()
+            if tokens == 9:
+                engine.abort(requests[len(requests) // 2])
+        finish(engine)
+    assert not any(engine.runner.pages.users.values())
+    for each in requests:
+        logits = stock(torch.tensor([each.prompt_ids + each.tokens])).logits[0, len(each.prompt_ids) - 1 : -1]
+        assert each.tokens == (logits[:, 1:].argmax(dim=1) + 1).tolist()
+
+
+def test_requests_wait_for_memory_and_one_that_exceeds_it_runs_alone(models, monkeypatch):
+    backbone = LocalBackbone(models.gpt2)
+    monkeypatch.setattr(local, "free_memory", lambda _: 25 * backbone.bytes_per_token / local.CACHE_SHARE)
+    engine = local.Engine(backbone, 8)
+    for size in (9, 9, 9, 40):
+        engine.submit(request(backbone, [size] * size, 1))
+    assert [len(engine.step()) for _ in range(3)] == [2, 1, 1]
+
+
+def test_a_row_that_fails_spoils_no_later_one(models):
+    backbone = LocalBackbone(models.llama, placement=EXACT)
+    backbone.model.get_input_embeddings().weight[9] = math.nan
+    engine = local.Engine(backbone, 1)
+    engine.submit(failing := request(backbone, [5, 5, 5, 9]))
+    engine.submit(later := request(backbone, [5, 6]))
+    finish(engine)
+    assert (failing.finish_reason, later.tokens) == ("error", stock_greedy(backbone, [5, 6], 4))
+
+
+@pytest.mark.parametrize(
+    "config", ["critic/topic", "scope/sentiment", "gspt_cvae/arxiv", "baselines/pseudo-attention", "baselines/gedi"]
+)
+def test_rows_that_join_at_any_step_get_the_text_that_they_get_alone(trained, config):
+    module = randomised(lit_ctg.load(trained(config)))
+    options = {"control": "law" if module.takes_control else None, "max_new_tokens": 10, "strength": [0, 0.5, 1]}
+    scheduler, rows = Scheduler(64, runner.Pace(5, 5, 0)), []
+    for prompt in PROMPTS[:3]:
+        rows += (own := module.rows(prompt, **options))
+        for task in module.tasks(own):
+            scheduler.start(task)
+            scheduler.step()
+    while scheduler.tasks:
+        scheduler.step()
+    assert [row.result() for row in rows] == [
+        result for prompt in PROMPTS[:3] for result in module.generate(prompt, batch_size=1, **options)
+    ]
+
+
+def test_a_stray_byte_spoils_no_character_before_it(spelling):
+    prompt = spelling.tokenizer.encode("The")
+    wide, rest = (spelling.tokenizer.encode(f"The{text}")[len(prompt) :] for text in ("東", " was"))
+    (row,) = spelling.rows(as_prompts(["The"]), Settings(temperature=0))
+    row.batch = lambda: Scripted([*wide, wide[-1], *rest, *rest])
+    generate_rows([row])
+    assert row.text == "東\ufffd was was"
 
 
 def test_the_cache_grows_past_its_first_allocation(models):
@@ -99,7 +235,8 @@ def scripted(backbone, text, cut=None, opening="The 東", **options):
     prompt = backbone.tokenizer.encode(opening)
     tokens = backbone.tokenizer.encode(opening + text)[len(prompt) :][:cut]
     rows = backbone.rows(as_prompts([opening]), Settings(temperature=0, max_new_tokens=76, **options))
-    return [row.text for row in backbone.write(rows, lambda: Scripted(tokens), streaming=True)]
+    rows[0].batch = lambda: Scripted(tokens)
+    return [row.text for row in streamed(rows)]
 
 
 @given(st.text("ab é😀東京👩‍💻\n", max_size=12), st.text("x é😀", max_size=3))
@@ -124,7 +261,7 @@ def test_a_cancelled_row_stops_and_the_others_go_on(models):
     backbone = LocalBackbone(models.gpt2, placement=EXACT)
     options = {"min_new_tokens": 25}
     rows = backbone.rows(as_prompts(PROMPTS), Settings(**options))
-    for _ in backbone.write(rows, streaming=True):
+    for _ in streamed(rows):
         assert torch.is_grad_enabled()
         rows[1].cancel()
     whole = write(backbone, PROMPTS, **options)
@@ -159,7 +296,7 @@ def test_messages_go_through_the_chat_template(models):
         write(LocalBackbone(models.gpt2), [turns])
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.4), ("int8", 0.3)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.4)])
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 def test_the_faster_layers_compute_the_stock_function(models, name, dtype, tolerance, monkeypatch):
     monkeypatch.setattr(frozen, "WIDENED_KEYS", 1500)  # a few rows at a time
@@ -167,7 +304,14 @@ def test_the_faster_layers_compute_the_stock_function(models, name, dtype, toler
     rows = backbone.rows(as_prompts(PROMPTS), Settings())
     stock = LocalBackbone(backbone.name, placement=EXACT).load()
     expected = torch.stack([stock(torch.tensor([row.prompt_ids])).logits[0, -1] for row in rows]).log_softmax(dim=1)
-    assert (CausalStepper(backbone).start(rows).log_softmax(dim=1) - expected).abs().mean() < tolerance / 4
+    for batching in ("paged", "padded"):
+        own = probing.runner_for(backbone, batching)
+        for row in rows:
+            own.add(row)
+        with torch.no_grad():
+            reading = own.run(runner.AT_ONCE)
+        found = reading.logits[[reading.requests.index(row) for row in rows]]
+        assert (found.log_softmax(dim=1) - expected).abs().mean() < tolerance / 4
 
 
 @pytest.mark.download
@@ -199,7 +343,7 @@ OTHERS = {
 
 
 @pytest.mark.parametrize("kind", OTHERS)
-def test_other_architectures_give_the_stock_text_and_look_ahead_rightly_or_not_at_all(kind, tmp_path):
+def test_other_architectures_give_the_stock_text_and_look_ahead_rightly(kind, tmp_path):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(
         kind, **SMALL, **OTHERS[kind], eos_token_id=0, bos_token_id=0, pad_token_id=1
@@ -209,15 +353,25 @@ def test_other_architectures_give_the_stock_text_and_look_ahead_rightly_or_not_a
     backbone = LocalBackbone(str(tmp_path))
     rows = write(backbone, PROMPTS, temperature=0, max_new_tokens=6, num_samples=2)
     assert [row.tokens for row in rows[::2]] == [stock_greedy(backbone, row.prompt_ids, 6) for row in rows[::2]]
-    stepper = SiblingStepper(backbone, [2])
-    if kind in ("gpt_neo", "lfm2"):
-        with pytest.raises(UserError, match="--rule fast"):
-            stepper.start(rows)
-        return
-    stepper.start(rows)
-    ahead = stepper.look_ahead(torch.tensor([[7, 8, 9]] * len(rows)))[:, 2]
-    expected = [backbone.load().base_model(torch.tensor([[*row.prompt_ids, 9]]))[0][0, -1] for row in rows[::2]]
-    torch.testing.assert_close(ahead[::2], torch.stack(expected), atol=1e-3, rtol=0)
+    steering, rows, found = (
+        Steering(),
+        backbone.rows(as_prompts(PROMPTS), Settings(max_new_tokens=1, num_samples=2)),
+        {},
+    )
+
+    def admit(admission):
+        found["prompts"] = admission.prompts
+
+    def apply(logits, step):
+        found["ahead"] = step.look_ahead(torch.tensor([[7, 8, 9]] * len(logits)))[:, 2]
+        return logits
+
+    steering.layers, steering.admit, steering.apply = [2], admit, apply
+    for row in rows:
+        row.steering = steering
+    generate_rows(rows)
+    expected = [backbone.load().base_model(torch.tensor([[*ids, 9]]))[0][0, -1] for ids in found["prompts"]]
+    torch.testing.assert_close(found["ahead"], torch.stack(expected), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(

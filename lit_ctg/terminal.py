@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Sequence
 
 
 def printable(text: str) -> str:
@@ -12,3 +13,8 @@ def printable(text: str) -> str:
 class PrintableFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return printable(super().format(record))
+
+
+def as_text(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,0 +1,1 @@
+"""The engine: continuous batching, the key-value cache, steering and the sampler."""

@@ -1,0 +1,179 @@
+"""Attention over a paged cache, for stock models. T tokens in a pass, H heads, D head size, P tokens in a page."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import embedding_bag, scaled_dot_product_attention
+
+from lit_ctg.engine.pages import PAGE
+from lit_ctg.models.hardware import upload, widened
+
+FEW_QUERIES = 24  # on a CPU, up to so many tokens of one text attend faster one by one than after gathering its pages
+CPU_WASTE, GPU_WASTE = 48, 4096  # pages of padding that cost as much as one more group
+CPU_PAGES, GPU_PAGES = 2048, 16384  # the most in a group, which bounds its memory
+Queries = tuple[range, list[int]]  # some of a pass's tokens, and their text's pages
+
+
+class Piece(NamedTuple):
+    """The tokens of one text in a pass."""
+
+    pages: list[int]
+    start: int  # how many tokens come before them
+    size: int
+    is_siblings: bool = False  # whether they are all candidates for one position
+
+
+class Cache:
+    """Each layer's keys and values [pages, P, H, D]. A layer's are allocated when it first attends."""
+
+    def __init__(self) -> None:
+        self.layers: dict[nn.Module, list[Tensor]] = {}
+        self.used = self.cleared = self.capacity = 0  # pages
+
+    def of(self, layer: nn.Module, keys: Tensor, values: Tensor) -> list[Tensor]:
+        held = self.layers.get(layer) or [keys[:0, None], values[:0, None]]
+        if len(held[0]) < self.used:
+            # On a CPU, a page's keys lie by dimension and its values by token, which is how they are summed.
+            orders = [(0, 2, 3, 1), (0, 2, 1, 3)] if keys.is_cpu else [(0, 1, 2, 3)] * 2
+            held = self.layers[layer] = [self._grown(*pair) for pair in zip(held, orders, strict=True)]
+        for part in held if self.cleared < self.used else ():  # masking would not hide a NaN
+            part[self.cleared : self.used] = 0
+        return held
+
+    def _grown(self, old: Tensor, order: Sequence[int]) -> Tensor:
+        shape = (self.capacity, PAGE, *old.shape[2:])
+        new = old.new_empty([shape[axis] for axis in order]).permute(*np.argsort(order).tolist())
+        new[: self.cleared] = old[: self.cleared]
+        return new
+
+
+@dataclass
+class Group:
+    """R rows of Q queries, each row over N pages."""
+
+    queries: Tensor  # [R, Q], among the pass's tokens
+    pages: Tensor  # [R, N]
+    positions: Tensor  # [R, Q, 1]
+    places: Tensor  # [R, Q, 1]: where each query's own key lies, which for a sibling is beyond its position
+    shared: dict[Any, Any] = field(default_factory=dict)  # what several layers need
+
+    def bias(self, window: int | None, dtype: torch.dtype) -> Tensor:
+        """[R, Q, N·P]: zero where a query sees a key."""
+        if (window, dtype) not in self.shared:
+            distance = self.positions - (keys := torch.arange(self.pages.shape[1] * PAGE, device=self.pages.device))
+            sees = (distance > 0) & (distance < (window or len(keys))) | (keys == self.places)
+            self.shared[window, dtype] = torch.zeros_like(sees, dtype=dtype).masked_fill_(~sees, -torch.inf)
+        return self.shared[window, dtype]
+
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, window: int | None, scale: float) -> Tensor:
+        """[R, Q, H, D] from a query of that shape."""
+        if query.is_cpu and query.shape[1] == 1:
+            return self._attend_in_place(query * scale, keys, values, window)
+        keys, values = (part[self.pages].flatten(1, 2).transpose(1, 2) for part in (keys, values))
+        if query.is_cpu:  # its half-precision attention is slower than converting
+            query, keys, values = map(widened, (query, keys, values))
+        # Heads that share their keys count as further queries, which every kernel takes.
+        (rows, count, heads, size), kinds = query.shape, keys.shape[1]
+        folded = query.transpose(1, 2).reshape(rows, kinds, -1, size)
+        bias = self.bias(window, query.dtype)[:, None]
+        bias = bias.repeat(1, 1, heads // kinds, 1) if count > 1 and heads > kinds else bias
+        output = scaled_dot_product_attention(folded, keys, values, bias, scale=scale)
+        return output.reshape(rows, heads, count, -1).transpose(1, 2)
+
+    def _attend_in_place(self, query: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
+        """Both products are weighted sums of the cache's rows, which `embedding_bag` takes without copying them."""
+        (rows, _, heads, size), kinds, count = query.shape, keys.shape[2], self.pages.shape[1]
+        if (shape := (heads, kinds, size)) not in self.shared:
+            blocks = (self.pages[:, None] * kinds + (torch.arange(heads) * kinds // heads)[:, None]).int()[..., None]
+            lines = ((blocks * step + torch.arange(step).int()).flatten() for step in (size, PAGE))
+            self.shared[shape] = [
+                (line, torch.arange(0, len(line), bag).int())
+                for line, bag in zip(lines, (size, count * PAGE), strict=True)
+            ]
+        by_dimension, by_token = self.shared[shape]
+        weights = query.view(rows, heads, 1, size).expand(-1, -1, count, -1)
+        scores = _weighted_sums(keys.permute(0, 2, 3, 1), by_dimension, weights).view(rows, heads, -1)
+        weights = scores.add_(self.bias(window, scores.dtype)).softmax(dim=2)
+        return _weighted_sums(values.permute(0, 2, 1, 3), by_token, weights).view(rows, 1, heads, -1)
+
+
+def _weighted_sums(table: Tensor, bags: tuple[Tensor, Tensor], weights: Tensor) -> Tensor:
+    lines, starts = bags
+    return embedding_bag(lines, table.flatten(0, 2), starts, mode="sum", per_sample_weights=weights.flatten())
+
+
+def _grouped(rows: list[Queries], waste: int, most: int) -> Iterator[list[Queries]]:
+    """Rows of queries with their pages, in groups of a similar size."""
+    group, padding = list[Queries](), 0
+    for row in sorted(rows, key=lambda row: (len(row[0]) > 1, len(row[1])), reverse=True):
+        if group:
+            queries, pages = map(len, group[0])
+            padding += pages - len(row[1])
+            if padding > waste or len(group) * pages >= most or (queries > 1) != (len(row[0]) > 1):
+                yield group
+                group, padding = [], 0
+        group.append(row)
+    yield group
+
+
+class Pass:
+    """One forward pass over several texts' tokens, end to end. It stands in for each layer's attention."""
+
+    def __init__(
+        self,
+        cache: Cache,
+        pieces: Sequence[Piece],
+        windows: Sequence[int | None],
+        device: torch.device,
+        copies: dict[int, int],
+        *extras: Sequence[int],
+    ) -> None:
+        """`copies` gives some places in the cache another's content. `extras` are sent to the device with the rest."""
+        self.cache, self.windows = cache, windows
+        places = np.concatenate([np.arange(piece.start, piece.start + piece.size) for piece in pieces])
+        positions, stored, rows = places.copy(), [], []
+        for piece, end in zip(pieces, accumulate(piece.size for piece in pieces), strict=True):
+            queries = range(end - piece.size, end)
+            stored += [
+                piece.pages[at // PAGE] * PAGE + at % PAGE for at in range(piece.start, piece.start + piece.size)
+            ]
+            if piece.is_siblings:
+                positions[queries] = piece.start
+            is_split = device.type == "cpu" and piece.size <= FEW_QUERIES
+            rows += [(range(at, at + 1), piece.pages) for at in queries] if is_split else [(queries, piece.pages)]
+
+        parts: list[Any] = [*extras, positions, *np.divmod(stored, PAGE)]
+        parts += [part for side in (copies.keys(), copies.values()) for part in np.divmod(list(side), PAGE)]
+        limits = (CPU_WASTE, CPU_PAGES) if device.type == "cpu" else (GPU_WASTE, GPU_PAGES)
+        for group in (groups := list(_grouped(rows, *limits))):
+            group.sort(key=lambda row: row[0].start)
+            count, width = (max(len(row[side]) for row in group) for side in (0, 1))
+            # Padding repeats a row's last query, and its first page.
+            index = np.array([[*queries, *[queries[-1]] * (count - len(queries))] for queries, _ in group])
+            table = [pages + pages[:1] * (width - len(pages)) for _, pages in group]
+            parts += index, table, positions[index, None], places[index, None]
+        sent = iter(upload(parts, device))
+        self.extras, self.positions = [next(sent) for _ in extras], next(sent)
+        self.stored, self.targets, self.sources = ((next(sent), next(sent)) for _ in range(3))
+        self.groups = [Group(next(sent), next(sent), next(sent), next(sent)) for _ in groups]
+
+    def __call__(self, layer: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        """[1, T, H, D] from the queries, keys and values [1, H, T, D]."""
+        query, *new = (part[0].transpose(0, 1) for part in (query, key, value))
+        keys, values = held = self.cache.of(layer, *new)
+        for part, own in zip(held, new, strict=True):  # first, as one text may read what another adds in this pass
+            part.index_put_(self.stored, own)
+            if len(self.targets[0]):
+                part[self.targets] = part[self.sources]
+        options = keys, values, self.windows[layer.layer_idx], scale or query.shape[-1] ** -0.5
+        if len(self.groups) == 1 and self.groups[0].queries.shape == (len(query), 1):
+            return self.groups[0].attend(query[:, None], *options).transpose(0, 1)
+        output = query.new_empty(*query.shape[:2], values.shape[-1])
+        for group in self.groups:
+            output[group.queries] = group.attend(query[group.queries], *options).to(output.dtype)
+        return output[None]
