@@ -1,12 +1,15 @@
 """Every method on one device, in bfloat16 and float16, on random weights. `tools/gpu-check` runs it."""
 
 import argparse
+import itertools
 import logging
 import os
 import statistics
 import tempfile
 import time
 import traceback
+import warnings
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,6 +17,8 @@ import torch
 import transformers as tf
 
 import lit_ctg
+from lit_ctg.engine.sampling import Sampling, choose
+from lit_ctg.engine.scheduler import Scheduler
 from lit_ctg.methods.critic.module import CriticControl
 from lit_ctg.models.hardware import default_device
 from tests import tiny
@@ -45,6 +50,55 @@ def check(config, dtype, device, models, folder):
     assert not [result.error for result in results if result.error], results
 
 
+def same_text(device, models):
+    """In float64 a seeded, steered text is the CPU's, in a batch that rows leave and join."""
+    options = {
+        "batch_size": 3,
+        "num_samples": 2,
+        "stop": "e",
+        "strength": [0, 1],
+        "frequency_penalty": 0.5,
+        "top_k": 99,
+    }
+    prompts = ["The", "The film was good. " * 7, "The film was good. " * 7 + "So"]
+    for name, rule in itertools.product(("gpt2", "llama", "mistral", "gemma2"), ("fast", "exact")):
+        critic = randomised(CriticControl(getattr(models, name)))
+        expected = critic.generate(prompts, rule=rule, **options)
+        assert critic.place(device, "float64").generate(prompts, rule=rule, **options) == expected, (name, rule)
+
+
+def few_waits(models):
+    """On CUDA, a step waits for the device once, whatever the batch."""
+    critic = randomised(CriticControl(models.llama)).place("cuda", "bfloat16")
+    for count in (1, 64):
+        scheduler, waits = Scheduler(64), []
+        for task in critic.tasks(critic.rows(["The"] * count, min_new_tokens=25, presence_penalty=1, min_p=0.1)):
+            scheduler.start(task)
+        scheduler.step()
+        torch.cuda.set_sync_debug_mode("warn")
+        while scheduler.tasks:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                scheduler.step()
+            waits.append([f"{each.filename}:{each.lineno}" for each in caught if "synchroniz" in str(each.message)])
+        torch.cuda.set_sync_debug_mode("default")
+        assert set(map(len, waits)) == {1}, max(waits, key=len)
+
+
+def captured():
+    """The draw can be captured in a CUDA graph, and replayed on other logits."""
+    logits, whole = torch.randn(8, 5000, device="cuda"), torch.arange(8, device="cuda")[:, None]
+    sampling = Sampling(
+        whole, whole, 50 * whole, *(torch.full((8, 1), part, device="cuda") for part in (0.8, 0.5, 0.01))
+    )
+    choose(logits, sampling, 350, {0.8})
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        tokens = choose(logits, sampling, 350, {0.8})
+    logits.normal_()
+    graph.replay()
+    assert tokens.equal(choose(logits, sampling, 350, {0.8}))
+
+
 def speed(device, dtype, batch, folder):
     """Tokens a second, steered and by transformers' own `generate`."""
     critic = randomised(CriticControl(str(folder)), std=0.02).place(device, dtype)
@@ -69,7 +123,9 @@ def speed(device, dtype, batch, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default=default_device())
-    device, failures = parser.parse_args().device, 0
+    parser.add_argument("--methods", nargs="*", default=METHODS, choices=METHODS)
+    args, failures = parser.parse_args(), 0
+    device = args.device
     logging.disable(logging.WARNING)
     print(torch.cuda.get_device_name() if device == "cuda" else device)
     with tempfile.TemporaryDirectory() as name:
@@ -77,15 +133,19 @@ def main():
         os.environ["LIT_CTG_CACHE"] = str(folder / "cache")
         models = SimpleNamespace(**tiny.build(folder))
         write_rows(folder / "reviews.jsonl", tiny.reviews(60)), write_rows(folder / "pairs.jsonl", tiny.pairs(40))
-        for config, dtype in ((config, dtype) for config in METHODS for dtype in PRECISIONS):
-            if config.startswith("lingconv") and dtype == "float16":  # T5 is refused in it
-                continue
+        checks = {"the CPU's text": partial(same_text, device, models)}
+        if device == "cuda":
+            checks |= {"one wait a step": partial(few_waits, models), "a captured draw": captured}
+        for config, dtype in itertools.product(args.methods, PRECISIONS):
+            if not (config.startswith("lingconv") and dtype == "float16"):  # T5 is refused in it
+                checks[f"{config} in {dtype}"] = partial(check, config, dtype, device, models, folder)
+        for name, each in checks.items():
             try:
-                check(config, dtype, device, models, folder)
-                print(f"ok      {config} in {dtype}")
+                each()
+                print(f"ok      {name}")
             except Exception:
                 failures += 1
-                print(f"FAILED  {config} in {dtype}\n{traceback.format_exc()}")
+                print(f"FAILED  {name}\n{traceback.format_exc(limit=-6)}")
         tf.GPT2LMHeadModel(tf.GPT2Config(**SIZES, eos_token_id=0, bos_token_id=0)).save_pretrained(folder / "timed")
         tiny.byte_level().save_pretrained(folder / "timed")
         for batch in (1, 64 if device == "cuda" else 16):

@@ -36,10 +36,8 @@ def curve(comparison: Comparison) -> str | None:
                 if y.low is not None:
                     axes.vlines(x, y.low, y.high, color=colour, alpha=0.25)
                 if strength is not None and len(drawn) > 1:
-                    axes.annotate(
-                        f"{strength:g}", (x, y.value), (5, -9), textcoords="offset points", color=colour, size=8
-                    )
-        axes.set(xscale="log", xlabel="perplexity (lower is more fluent)", ylabel=control)
+                    axes.annotate(f"{strength:g}", (x, y.value), (5, -9), textcoords="offset points", color=colour)
+        axes.set(xscale="log", xlabel="perplexity (lower is more fluent)", ylabel=control.replace("_", " "))
         low, high = axes.get_xlim()
         axes.set_xlim(low / 1.1, high * 1.1)  # so that a difference within the noise does not fill the chart
         for set_formatter in (axes.xaxis.set_major_formatter, axes.xaxis.set_minor_formatter):

@@ -6,9 +6,9 @@ from typing import Any
 
 import jinja2
 
-from lit_ctg.evaluation import tables
+from lit_ctg.evaluation import legend, tables, tuning
 from lit_ctg.evaluation.comparison import Comparison, Table
-from lit_ctg.evaluation.curve import curve
+from lit_ctg.evaluation.curve import control_metric, curve
 from lit_ctg.evaluation.systems import prompt_key
 from lit_ctg.files import write_json, write_text
 from lit_ctg.generation.rows import Result
@@ -61,6 +61,10 @@ def write_report(comparison: Comparison, folder: Path) -> None:
         extras=tables.extra_columns(comparison),
         number=tables.number,
         chart=chart,
+        control=control_metric(comparison),
+        meanings=legend.meanings(comparison),
+        choices=legend.choices(comparison),
+        tuning=tuning,
         samples=_samples(comparison),
     )
     write_json(folder / "details.json", details)

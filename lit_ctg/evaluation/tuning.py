@@ -5,6 +5,7 @@ from typing import NamedTuple
 from lit_ctg.evaluation.comparison import Comparison
 
 MIN_DIVERSITY = 0.9  # of the plain model's Dist-2 and length: control bought with repetition does not count
+BUDGET = 1.25  # of the plain model's perplexity
 GUARDS = ("perplexity", "dist_2", "length")
 
 
@@ -26,8 +27,8 @@ def trials(comparison: Comparison, objective: str, budget: float) -> list[Trial]
             continue
         ratios = {name: (values[name].value or float("nan")) / (plain[name].value or float("nan")) for name in GUARDS}
         # An empty text is in no metric, so here it counts as one of no words.
-        ratios["length"] *= (counts["texts"] - counts["empty"]) / (
-            counts["texts"] - comparison.baseline.counts["empty"]
+        ratios["length"] *= (counts["texts"] - counts["empty"]) / max(
+            1, counts["texts"] - comparison.baseline.counts["empty"]
         )
         is_diverse = ratios["dist_2"] >= MIN_DIVERSITY and ratios["length"] >= MIN_DIVERSITY
         is_allowed = ratios["perplexity"] <= budget and is_diverse and not counts["failed"]

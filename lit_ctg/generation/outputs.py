@@ -105,14 +105,17 @@ class OutputFile:
         with self.open(resume) as remaining:
             start, before = time.perf_counter(), usage.copy()
             for row in tqdm(write(remaining), total=len(self.rows), initial=len(self.lines), unit="text", disable=None):
-                line = self.lines[_key(row.prompt.id, row.sample, row.strength)] = _line(row.result().as_dict())
-                self.file.write(line)
+                self.add(row)
             if tokens := sum(len(row.tokens) for row in remaining):
                 self.settings["timing"] = {"seconds": time.perf_counter() - start, "tokens": tokens}
             if usage:  # with that of the runs that this one goes on from
                 self.settings["usage"] = usage - before + Counter(self.settings.get("usage"))
         logging.getLogger(__name__).info("Wrote %s texts to %s", f"{len(self.rows):,}", self.path)
         return remaining
+
+    def add(self, row: Row) -> None:
+        line = self.lines[_key(row.prompt.id, row.sample, row.strength)] = _line(row.result().as_dict())
+        self.file.write(line)
 
     def _read_finished(self) -> None:
         old = read_settings(self.path)

@@ -5,6 +5,7 @@ from html.parser import HTMLParser
 import pytest
 
 import lit_ctg
+from lit_ctg.evaluation import legend
 from lit_ctg.evaluation.tuning import Trial, strongest
 from lit_ctg.models.pretrained import Pretrained
 from lit_ctg.scoring.classifier import Classifier
@@ -189,20 +190,28 @@ def test_tune_keeps_to_its_budget_and_saves_its_choice_as_strength_1(checkpoint,
         judges(models, tmp_path) | {"ckpt_path": checkpoint, "input": prompts, "output": tmp_path / "trials.jsonl"}
     )
     command = ["tune", *options, "--strength", 0.5, 2, 40, "--max_boost", 1000, "--max_new_tokens", 30]
-    cli(*command, "--budget", 1.05, "--save", tmp_path / "tuned.ckpt")
+    assert "No strength" in refusal(*command, "--budget", 0.01)
     cli(
-        "evaluate", "--input", tmp_path / "trials.jsonl", *flags(judges(models, tmp_path)), "--output", tmp_path / "out"
+        *("evaluate", "--input", tmp_path / "trials.jsonl", "--metrics", "training_scorer,perplexity,dist_2,length"),
+        *(*flags(judges(models, tmp_path)), "--output", tmp_path / "out"),
     )
-    metrics, tuned = report(tmp_path / "out"), lit_ctg.load(tmp_path / "tuned.ckpt")
-    chosen = tuned.generation.strength_unit
+    metrics = report(tmp_path / "out")
     ratios = {
         name: values["perplexity"]["value"] / metrics["trials@0"]["perplexity"]["value"]
         for name, values in metrics.items()
     }
-    assert ratios[f"trials@{chosen:g}"] <= 1.05 < ratios["trials@40"]
+    cli(*command, "--save", tmp_path / "usual.ckpt")
+    usual = lit_ctg.load(tmp_path / "usual.ckpt").generation.strength_unit
+    page = (tmp_path / "out/report.html").read_text()
+    assert f"trials: strength {usual:g}." in page
+    assert "@0 is no control" in page
+    assert set(EVERY_METRIC) < legend.MEANINGS.keys()
+    budget = 0.9999 * max(ratio for name, ratio in ratios.items() if name != "trials@0")
+    cli(*command, "--budget", budget, "--save", tmp_path / "tuned.ckpt")
+    chosen = (tuned := lit_ctg.load(tmp_path / "tuned.ckpt")).generation.strength_unit
+    assert ratios[f"trials@{chosen:g}"] <= budget
     expected = [row["text"] for row in rows_of(tmp_path / "trials.jsonl") if row["strength"] == chosen]
     assert [result.text for result in tuned.generate(rows_of(prompts))] == expected
-    assert "No strength" in refusal(*command, "--budget", 0.01)
     assert "spoil" in refusal(*command, "--split", "test")
 
 

@@ -19,6 +19,7 @@ from lit_ctg.files import digest, write_json
 from lit_ctg.generation.api import joined
 from lit_ctg.methods.scope.module import ScoPE
 from lit_ctg.methods.scope.settings import ScopeSettings
+from lit_ctg.training.controller import Controller
 from tests import providers
 from tests.helpers import cli, refusal, rows_of, tiny_recipe, weights
 from tests.providers import rejection, reply, serving
@@ -331,7 +332,8 @@ def test_good_replies_that_an_earlier_release_cached_are_still_used(editor, fake
     assert editor.generate("A", strength=0, max_new_tokens=1, api="completions", **fake.options)[0].text == text
 
 
-def test_pairs_leave_out_a_refusal_but_stop_at_a_failure(editor, fake):
+def test_pairs_leave_out_a_refusal_but_stop_at_a_failure(trained, fake):
+    editor = Controller.load_from_checkpoint(trained("scope/domain"))
     editor.generation = editor.generation.replace(**fake.options | {"api_retries": 1})
     shard = SimpleNamespace(prompts=lambda: ["A", "B"], random=np.random.default_rng(0))
     failure = 502, {"error": {"message": "upstream: connection refused"}}, {"retry-after-ms": "1"}

@@ -35,7 +35,9 @@ def assert_rule(module, expected, steps=4, **options):
     """`expected` gives the next token's log-weights for a whole text. A row leaves on the way, and another joins."""
     rows = module.rows(PROMPTS, batch_size=3, **options)
     prompts = [list(row.prompt_ids) for row in rows]
-    found = scores_along(module, rows, lambda _, __, scores: scores[1:].argmax() + 1, [steps, 2, steps, steps])
+    found = scores_along(
+        module, rows, lambda _, __, scores: scores[1:].argmax() + 1, [steps, min(steps, 2), steps, steps]
+    )
     for row, prompt, scores in zip(rows, prompts, found, strict=True):
         wanted = torch.stack([expected(prompt + row.tokens[:step]) for step in range(len(scores))])
         torch.testing.assert_close(scores.softmax(dim=1), wanted.softmax(dim=1), atol=1e-6, rtol=1e-4)

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 import lit_ctg
-from lit_ctg import UserError
 from lit_ctg.generation.generator import generate_rows
 from lit_ctg.generation.rows import Prompt
 from lit_ctg.methods.critic.decoding import CriticSteering, boosts
@@ -23,7 +22,7 @@ from tools.benchmarks import published_critic
 
 PAPER = CriticSettings(rule="exact", exponent=1, max_boost=None, centre=False, steer_end=True, top_p=1)
 PROMPTS = ["T", "The film number 3 was good and the hotel was", "The book was"]
-ATTENTIONS = ["gpt2", "llama", "mistral", "gemma2"]
+ATTENTIONS = ["gpt2", "llama", "mistral", "gemma2", "bloom"]
 numbers = st.floats(-5, 5)
 
 
@@ -228,11 +227,6 @@ def test_fast_runs_the_backbone_once_a_token(checkpoint):
     )
     controller.generate("T", max_new_tokens=7, min_new_tokens=7)
     assert positions == [1] * 7
-
-
-def test_exact_refuses_attention_that_it_would_get_wrong(models):
-    with pytest.raises(UserError, match="--rule fast"):
-        untrained(models.bloom).generate("The")
 
 
 def test_training_raises_the_reward_under_both_rules(models, reviews, tmp_path):

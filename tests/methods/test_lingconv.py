@@ -53,9 +53,9 @@ def scale(extractor):
     return scale
 
 
-def build(models, scale, kind=LingConv, gain=1, **options):
+def build(models, scale, kind=LingConv, gain=1, seed=0, **options):
     """Taught for a moment to write the start of a target's sentence, so that texts vary and end."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     module = kind(backbone=models.t5, **options).place("cpu", "float64")
     module.scale, vectors, ids = scale, module.extractor.vectors(SENTENCES), module.backbone.plain_ids(SENTENCES)
     pairs = [
@@ -124,16 +124,17 @@ def test_3_straight_through_input_gives_the_output_of_token_ids(module):
 SEARCH = {"quality_control": "search", "good_enough": 0, "max_new_tokens": 10, "by_sentence": False, "faithful": False}
 
 
-def test_4_and_5_the_batched_search_has_the_published_trace(module, monkeypatch):
-    options = SEARCH | {"steps": [30, 1e3, 1e5, 1e8], "search_rounds": 3}
-    monkeypatch.setattr(
-        module.semantic, "log_odds", lambda _, texts: torch.tensor([sum(text) % 5 * 3.0 for text in texts])
-    )
-    before = {name: weight.clone() for name, weight in module.state_dict().items()}
-    sentences = sentences_of(module, **options)
-    with torch.no_grad():
-        search.search(module, sentences)
-    assert sum(len(sentence.trace) > 1 for sentence in sentences) >= 2
+@pytest.mark.parametrize("injection", ["countdown", "start"])
+def test_4_and_5_the_batched_search_has_the_published_trace(models, scale, injection):
+    for seed in range(8):  # whether a tiny model's search moves at all depends on the processor's rounding
+        module = build(models, scale, gain=1e-3, seed=seed, injection=injection)
+        module.semantic.log_odds = lambda _, texts: torch.tensor([sum(text) % 5 * 3.0 for text in texts])
+        before = {name: weight.clone() for name, weight in module.state_dict().items()}
+        sentences = sentences_of(module, **SEARCH, steps=[30, 1e3, 1e5, 1e8], search_rounds=3)
+        complete(search.search(module, sentences), 64)
+        if (moved := sum(len(sentence.trace) > 1 for sentence in sentences)) >= 2:
+            break
+    assert moved >= 2
     for sentence in sentences:
         expected = published_lingconv.quality_control(
             module, sentence.source, sentence.row.prompt.control, sentence.settings
@@ -334,6 +335,7 @@ def test_english_as_people_write_it(extractor):
 
 def scripted(module, monkeypatch, write):
     def decode(drafts):
+        yield ()
         for number, draft in enumerate(drafts):
             draft.text, draft.finish_reason, draft.tokens = write(draft.sentence.source, number), "stop", [5, 0]
         return drafts

@@ -12,6 +12,7 @@ from lit_ctg import UserError
 from lit_ctg.generation.rows import Result
 from lit_ctg.scoring.rewards import Reward
 from lit_ctg.scoring.scorer import Scorer
+from lit_ctg.training.controller import Controller
 from tests.helpers import VOWELS, cli, refusal, shell, tiny_recipe
 
 TEXTS = [" good, GOOD and deep field.", " goodness", ""]
@@ -101,8 +102,8 @@ def test_a_saved_function_runs_only_when_the_user_names_it(models, reviews, tmp_
     checkpoint, output = tmp_path / "checkpoints/last.ckpt", tmp_path / "out.jsonl"
     cli("generate", "--ckpt_path", checkpoint, "--prompt", "The", "--output", output)
     with pytest.raises(UserError, match=r"--plugin tests\.helpers"):
-        lit_ctg.load(checkpoint).scorer(RESULTS)
-    given = lit_ctg.load(checkpoint, reward={"function": "tests.helpers.vowels", "reads": "text"})
+        Controller.load_from_checkpoint(checkpoint).scorer(RESULTS)
+    given = Controller.load_from_checkpoint(checkpoint, reward={"function": "tests.helpers.vowels", "reads": "text"})
     assert given.scorer(RESULTS).tolist() == [7, 3, 0]
     evaluate = ["evaluate", "--input", output, "--metrics", "training_scorer", "--output", tmp_path / "report"]
     assert "--plugin tests.helpers" in refusal(*evaluate)

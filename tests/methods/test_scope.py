@@ -368,9 +368,12 @@ def test_best_makes_the_one_edit_that_gains_most(models, monkeypatch):
 def test_the_draft_with_the_most_merit_is_kept(models):
     module, drafts = untrained(models, "dense", rounds=0, drafts=3), [" was bad", " was good", " was dull"]
     module.lexicon.zero_()[module.reads_with.split(" good bad").ids] = torch.tensor([1.0, -1]).double()
-    module.drafter = lambda _: SimpleNamespace(
-        whole_words=False, draft=lambda requests: [Draft(text, "stop") for text in drafts]
-    )
+
+    def draft(requests):
+        yield ()
+        return [Draft(text, "stop") for text in drafts]
+
+    module.drafter = lambda _: SimpleNamespace(whole_words=False, draft=draft)
     assert [module.generate("It", strength=strength)[0].text for strength in (1, -1)] == [" was good", " was bad"]
 
 

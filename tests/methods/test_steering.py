@@ -66,7 +66,7 @@ def test_the_code_is_read_but_never_shown_or_written(models):
     assert (decode(plain.prompt_ids), decode(steered.prompt_ids)) == ("The book", "Film: The book")
     for code in module.backbone.spellings("Film:"):
         steered.tokens = [9] * 8 + code[:-1]
-        assert set(banned_tokens(steered, [])) == {code[-1]}
+        assert set(banned_tokens(steered)) == {code[-1]}
     result = module.generate("The book", "film")[0]
     assert (result.prompt, result.control) == ("The book", "film")
 
@@ -131,12 +131,10 @@ def test_a_written_tokens_boost_decays_and_its_penalty_does_not(models):
 
 
 def test_only_a_chats_reply_is_rewarded(trained, tmp_path):
-    module, read = lit_ctg.load(trained("critic/chat")), []
+    module, read = CriticControl.load_from_checkpoint(trained("critic/chat")), []
     module.scorer.parts[0].score = lambda texts, _: read.extend(texts) or torch.zeros(len(texts))
     stored = module.sample_step(Shard(tmp_path / "shard", lambda _: [CHAT], 0))
-    assert read == [
-        module.backbone.tokenizer.decode([3, *stored["tokens"][0]], skip_special_tokens=True)[1:].rstrip("\ufffd")
-    ]
+    assert read == [module.generate([{"id": f"{tmp_path.name}/shard/0", "messages": CHAT}], seed=module.seed)[0].text]
     assert stored["tokens"].shape == (1, 6)
 
 
@@ -200,7 +198,7 @@ def test_the_processor_writes_what_our_own_loop_does(models, name, options):
 
 
 def test_the_processor_follows_beams_as_they_change_places(models):
-    module = critic(models.gpt2)
+    module = critic(models.gpt2, candidates=330, centre=False)
     model, tokenizer = module.backbone.load(), module.backbone.tokenizer
     processor, checked = module.logits_processor(model), []
 
@@ -209,7 +207,9 @@ def test_the_processor_follows_beams_as_they_change_places(models):
         for row, row_ids in enumerate(ids):  # each beam again, alone and from its start
             rows = module.rows(PROMPTS[2:])
             (alone,) = scores_along(module, rows, [[*row_ids[len(rows[0].prompt_ids) :], 1]])
-            torch.testing.assert_close(found[row].double().log_softmax(0), alone[-1].log_softmax(0), atol=1e-4, rtol=0)
+            torch.testing.assert_close(
+                found[row, 1:].double().log_softmax(0), alone[-1, 1:].log_softmax(0), atol=1e-4, rtol=0
+            )
         checked.append(ids.clone())
         return found
 

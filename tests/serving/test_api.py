@@ -249,6 +249,8 @@ def test_at_shutdown_a_request_finishes_or_gets_the_apis_error(load, seconds):
         with serving({"critic": load("critic/sentiment")}, drain_seconds=seconds) as server:
             whole, streamed = (posted(server, stream=stream) for stream in (False, True))
             wait_for(lambda: len(server[0].under_way) == 2)
+            allowed.release()
+            wait_for(lambda: len(server[0].jobs) == 2)
 
             def go_on():
                 wait_for(lambda: server[0].is_draining and (seconds or not server[0].under_way))

@@ -74,8 +74,9 @@ def test_critics_steer_beside_plain_text(page, trained):
 def test_scope_shows_each_block(page, load):
     tab(page, "editor")
     field(page, "Prompt").fill("The film")
+    field(page, "number input for New tokens").fill("12")
     press(page, "Write")
-    shows(page, re.compile(r"^\s*Text"), load("scope/sentiment").generate("The film")[0].text)
+    shows(page, re.compile(r"^\s*Text"), load("scope/sentiment").generate("The film", max_new_tokens=12)[0].text)
     for label in ("Each block as drafted", "Each block as edited"):
         expect(page.locator(".block", has_text=label).last).to_contain_text("2. ")
 

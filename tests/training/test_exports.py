@@ -56,7 +56,7 @@ def hub(exported, tmp_path, monkeypatch):
 def test_an_export_writes_what_its_checkpoint_did_and_holds_no_training_state(path, tmp_path, monkeypatch):
     monkeypatch.chdir(path.parent)
     lit_ctg.export(path, tmp_path)
-    assert written(tmp_path) == json.loads((path.parent / "texts.json").read_text())[path.name]
+    assert written(tmp_path) == written(path)
     entries = json.loads((tmp_path / "lit_ctg.json").read_text()).keys()
     assert entries - {"extractor"} == {"lit_ctg", "hyper_parameters", "weights_digest"}
     assert ("extractor" in entries) == ("extractor" in torch.load(path))

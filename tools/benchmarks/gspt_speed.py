@@ -64,7 +64,7 @@ def main() -> None:
     parser.add_argument("pairs")
     args = parser.parse_args()
     quieten()
-    module, data = GSPTCVAE.open(args.checkpoint, "cpu"), PairData(path=args.pairs, batch_size=4)
+    module, data = GSPTCVAE.load_from_checkpoint(args.checkpoint), PairData(path=args.pairs, batch_size=4)
     data.serve(module)
     print(machine())
     encoder(module, data)

@@ -57,7 +57,7 @@ class Experiments:
 
     @cached_property
     def module(self) -> Any:
-        return LingConv.open(str(self.default[1]))
+        return LingConv.load_from_checkpoint(self.default[1])
 
     def baselines(self) -> dict[str, list[object]]:
         short = ["--data.examples", BASELINE_EXAMPLES, "--trainer.limit_val_batches=0"]

@@ -24,7 +24,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=1)
     args = parser.parse_args()
     quieten()
-    module = LingConv.open(args.checkpoint, "cpu")
+    module = LingConv.load_from_checkpoint(args.checkpoint)
     module.warm_up()
     texts = list(
         dict.fromkeys(tidy(row.values["source"], module.spellings) for row in islice(Reader(args.pairs), 1000))

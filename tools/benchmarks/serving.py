@@ -21,7 +21,7 @@ from tools.benchmarks.timing import interleaved, machine, resident_megabytes
 TOKENS, CLIENTS, ROUNDS, REQUESTS = 25, 16, 3, 1000
 BAD = [
     ({"max_tokens": 10**6}, 400),
-    ({"logit_bias": {"5": 1}}, 400),
+    ({"best_of": 2}, 400),
     ({"model": "other"}, 404),
     ({"prompt": "x" * 2_000_000}, 413),
 ]

@@ -36,11 +36,15 @@ class AttributeGap(TextMetric):
 
 
 class SourceBertScore(BertScore):
+    """The likeness in meaning to the source, word by word, from 0 to 1."""
+
     def read(self, result: Result) -> Any:
         return result.text.strip(), [result.context.strip()]
 
 
 class Unchanged(TextMetric):
+    """The share of texts that have the same words as their source."""
+
     def read(self, result: Result) -> Any:
         return result.text, result.context
 
@@ -49,6 +53,8 @@ class Unchanged(TextMetric):
 
 
 class Padded(Unchanged):
+    """The share of texts that repeat what their source says once."""
+
     def measure(self, inputs: list[Any]) -> Sequence[Any]:
         return [repeats(text, source) for text, source in inputs]
 

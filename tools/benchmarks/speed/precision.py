@@ -8,7 +8,7 @@ from lit_ctg.data.source import Reading
 from tools.benchmarks.speed.subjects import SAMPLING, TOKENS, Bench, header, row
 from tools.benchmarks.timing import interleaved
 
-DTYPES, PROMPTS = ("float32", "bfloat16", "int8"), 500
+DTYPES, PROMPTS = ("float32", "bfloat16"), 500
 METRICS = ["held_out_judge", "perplexity", "dist_2"]
 
 
