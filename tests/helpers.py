@@ -17,7 +17,8 @@ from lightning.pytorch.plugins import MixedPrecision
 
 from lit_ctg.cli.main import main
 from lit_ctg.engine.sampler import Sampler
-from lit_ctg.generation.rows import Prompt, Row
+from lit_ctg.generation.prompts import Prompt
+from lit_ctg.generation.rows import Row
 from lit_ctg.training import processes
 
 processes.PRELOADED.append("tests.preloaded")

@@ -50,6 +50,11 @@ print({"lightning", "pytorch_lightning", "wandb", "torchmetrics"} & sys.modules.
     assert done.stdout.endswith(b"set()\n"), done
 
 
+def test_reading_and_checking_input_waits_for_no_torch():
+    script = "import sys, lit_ctg.cli.generate, lit_ctg.cli.preview, lit_ctg.data.prompts, lit_ctg.generation.outputs"
+    subprocess.run([sys.executable, "-c", f"{script}; assert 'torch' not in sys.modules"], cwd=ROOT, check=True)
+
+
 def test_every_shipped_method_that_trains_is_in_the_table():
     classes = {
         stage["model"]["class_path"]

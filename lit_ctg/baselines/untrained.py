@@ -13,7 +13,8 @@ from lit_ctg.engine.scheduler import Pipeline
 from lit_ctg.engine.steering import Steering, Step
 from lit_ctg.errors import UserError
 from lit_ctg.evaluation.options import Evaluation
-from lit_ctg.generation.rows import Prompt, Row
+from lit_ctg.generation.prompts import Prompt
+from lit_ctg.generation.rows import Row
 from lit_ctg.generation.settings import Settings
 from lit_ctg.scoring.rewards import Reward
 from lit_ctg.training.controller import Controller

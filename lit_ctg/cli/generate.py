@@ -20,7 +20,8 @@ from lit_ctg.terminal import printable
 
 if TYPE_CHECKING:
     from lit_ctg.generation.generator import TextGenerator
-    from lit_ctg.generation.rows import Prompt, Row
+    from lit_ctg.generation.prompts import Prompt
+    from lit_ctg.generation.rows import Row
 
 log = logging.getLogger(__name__)
 
@@ -74,11 +75,12 @@ def prompts_of(args: Namespace) -> list[Prompt]:
     reading = Reading.checked(**typed(args, Reading.model_fields))
     if args.limit is not None and args.limit < 1:
         raise UserError("--limit must be 1 or more.")
-    from lit_ctg.data.prompts import read_prompts
-    from lit_ctg.generation.rows import as_prompts
+    from lit_ctg.generation.prompts import as_prompts
 
     if args.input is None:
         return as_prompts(args.prompt, args.control)[: args.limit]
+    from lit_ctg.data.prompts import read_prompts
+
     return read_prompts(args.input, reading, args.split, args.control)[: args.limit]
 
 

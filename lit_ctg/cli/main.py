@@ -50,6 +50,7 @@ def main(args: list[str] | None = None) -> None:
         return
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character still shows the text
         sys.stdout.reconfigure(errors="backslashreplace")
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # on Linux, torch then keeps large tensors in huge pages
     log = logging.getLogger("lit_ctg")
     log.handlers, log.propagate = [logging.StreamHandler()], False
     log.handlers[0].setFormatter(PrintableFormatter())

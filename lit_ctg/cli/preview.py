@@ -29,7 +29,7 @@ def summarise(path: str, reading: Reading, shown: int) -> dict[str, Any]:
     from lit_ctg.data.prompts import PROMPT_ROLES
     from lit_ctg.data.reader import Reader
     from lit_ctg.data.splits import SPLITS, Splitter
-    from lit_ctg.generation.rows import as_prompts
+    from lit_ctg.generation.prompts import as_prompts
 
     reader = Reader(path, reading)
     splitter, labels, gaps = Splitter(reader), Counter[str](), Counter[str]()

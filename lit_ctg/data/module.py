@@ -14,7 +14,7 @@ from lit_ctg.data.prompts import PROMPT_ROLES, read_prompts
 from lit_ctg.data.reader import Reader
 from lit_ctg.data.source import Reading
 from lit_ctg.errors import UserError
-from lit_ctg.generation.rows import Prompt, as_prompts
+from lit_ctg.generation.prompts import Prompt, as_prompts
 
 PROMPT_BATCH = 256
 

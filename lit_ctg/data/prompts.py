@@ -8,7 +8,7 @@ from lit_ctg.data.records import Record
 from lit_ctg.data.source import Reading
 from lit_ctg.data.splits import SPLITS, Splitter
 from lit_ctg.errors import UserError
-from lit_ctg.generation.rows import Prompt, as_prompts
+from lit_ctg.generation.prompts import Prompt, as_prompts
 
 log = logging.getLogger(__name__)
 PROMPT_ROLES = ("prompt", "messages", "source", "text")

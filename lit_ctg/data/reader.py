@@ -16,7 +16,7 @@ from lit_ctg.data.shapes import answer, is_task, reshaped, turns, with_input
 from lit_ctg.data.source import Reading
 from lit_ctg.errors import UserError, first_line, require
 from lit_ctg.files import digest, digest_files, is_hub_name, shipped
-from lit_ctg.generation.rows import is_prompt, set_answer_aside
+from lit_ctg.generation.prompts import is_prompt, set_answer_aside
 
 SAMPLE_ROWS = 1000  # roles are found from the opening rows, up to this many or this size
 SAMPLE_CHARACTERS = 20_000_000

@@ -9,7 +9,7 @@ from pydantic_core import from_json
 
 from lit_ctg.data.records import Record, Report, as_text
 from lit_ctg.data.roles import INSTRUCTION_INPUTS, is_name_for
-from lit_ctg.generation.rows import is_conversation
+from lit_ctg.generation.prompts import is_conversation
 
 Row = dict[str, Any]
 SPEAKERS = {"system": "system", "human": "user", "user": "user"} | dict.fromkeys(

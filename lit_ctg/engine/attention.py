@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding_bag, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 
 from lit_ctg.engine.pages import PAGE
 from lit_ctg.models.hardware import upload, widened
@@ -28,28 +28,42 @@ class Piece(NamedTuple):
     is_siblings: bool = False  # whether they are all candidates for one position
 
 
+class Layer:
+    """One layer's keys and values [pages, P, H, D]."""
+
+    def __init__(self, pages: int, keys: Tensor, values: Tensor) -> None:
+        """They are like the given ones, [T, H, D]."""
+        (_, heads, size), value_size = keys.shape, values.shape[2]
+        self.key_lines = keys.new_empty(pages * heads * size, PAGE)
+        self.value_lines = values.new_empty(pages * heads * PAGE, value_size)
+        if keys.is_cpu:  # a page's keys lie by dimension and its values by token, which is how they are summed
+            self.keys = self.key_lines.view(pages, heads, size, PAGE).permute(0, 3, 1, 2)
+            self.values = self.value_lines.view(pages, heads, PAGE, value_size).transpose(1, 2)
+        else:
+            self.keys = self.key_lines.view(pages, PAGE, heads, size)
+            self.values = self.value_lines.view(pages, PAGE, heads, value_size)
+
+    def clear(self, pages: int | slice) -> None:
+        """Masking would not hide a NaN."""
+        self.keys[pages], self.values[pages] = 0, 0
+
+
 class Cache:
-    """Each layer's keys and values [pages, P, H, D]. A layer's are allocated when it first attends."""
+    """A layer's room is allocated when it first attends."""
 
     def __init__(self) -> None:
-        self.layers: dict[nn.Module, list[Tensor]] = {}
+        self.layers: dict[nn.Module, Layer] = {}
         self.used = self.cleared = self.capacity = 0  # pages
 
-    def of(self, layer: nn.Module, keys: Tensor, values: Tensor) -> list[Tensor]:
-        held = self.layers.get(layer) or [keys[:0, None], values[:0, None]]
-        if len(held[0]) < self.used:
-            # On a CPU, a page's keys lie by dimension and its values by token, which is how they are summed.
-            orders = [(0, 2, 3, 1), (0, 2, 1, 3)] if keys.is_cpu else [(0, 1, 2, 3)] * 2
-            held = self.layers[layer] = [self._grown(*pair) for pair in zip(held, orders, strict=True)]
-        for part in held if self.cleared < self.used else ():  # masking would not hide a NaN
-            part[self.cleared : self.used] = 0
-        return held
-
-    def _grown(self, old: Tensor, order: Sequence[int]) -> Tensor:
-        shape = (self.capacity, PAGE, *old.shape[2:])
-        new = old.new_empty([shape[axis] for axis in order]).permute(*np.argsort(order).tolist())
-        new[: self.cleared] = old[: self.cleared]
-        return new
+    def of(self, module: nn.Module, keys: Tensor, values: Tensor) -> Layer:
+        if self.cleared < self.used:
+            if not (old := self.layers.get(module)) or len(old.keys) < self.used:
+                new, kept = Layer(self.capacity, keys, values), slice(self.cleared)
+                self.layers[module] = new
+                if old:
+                    new.keys[kept], new.values[kept] = old.keys[kept], old.values[kept]
+            self.layers[module].clear(slice(self.cleared, self.used))
+        return self.layers[module]
 
 
 @dataclass
@@ -70,11 +84,11 @@ class Group:
             self.shared[window, dtype] = torch.zeros_like(sees, dtype=dtype).masked_fill_(~sees, -torch.inf)
         return self.shared[window, dtype]
 
-    def attend(self, query: Tensor, keys: Tensor, values: Tensor, window: int | None, scale: float) -> Tensor:
+    def attend(self, query: Tensor, layer: Layer, window: int | None, scale: float) -> Tensor:
         """[R, Q, H, D] from a query of that shape."""
         if query.is_cpu and query.shape[1] == 1:
-            return self._attend_in_place(query * scale, keys, values, window)
-        keys, values = (part[self.pages].flatten(1, 2).transpose(1, 2) for part in (keys, values))
+            return self.attend_in_place(query[:, 0], layer, window, scale)[0, :, None]
+        keys, values = (part[self.pages].flatten(1, 2).transpose(1, 2) for part in (layer.keys, layer.values))
         if query.is_cpu:  # its half-precision attention is slower than converting
             query, keys, values = map(widened, (query, keys, values))
         # Heads that share their keys count as further queries, which every kernel takes.
@@ -85,26 +99,27 @@ class Group:
         output = scaled_dot_product_attention(folded, keys, values, bias, scale=scale)
         return output.reshape(rows, heads, count, -1).transpose(1, 2)
 
-    def _attend_in_place(self, query: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
-        """Both products are weighted sums of the cache's rows, which `embedding_bag` takes without copying them."""
-        (rows, _, heads, size), kinds, count = query.shape, keys.shape[2], self.pages.shape[1]
-        if (shape := (heads, kinds, size)) not in self.shared:
+    def attend_in_place(self, query: Tensor, layer: Layer, window: int | None, scale: float) -> Tensor:
+        """[1, R, H, D] from a query [R, H, D], on a CPU.
+
+        Both products are weighted sums of the cache's lines, which `embedding_bag` takes without copying them.
+        """
+        (rows, heads, size), kinds, count = query.shape, layer.keys.shape[2], self.pages.shape[1]
+        if (shape := (heads, kinds, size, scale)) not in self.shared:
             blocks = (self.pages[:, None] * kinds + (torch.arange(heads) * kinds // heads)[:, None]).int()[..., None]
-            lines = ((blocks * step + torch.arange(step).int()).flatten() for step in (size, PAGE))
-            self.shared[shape] = [
-                (line, torch.arange(0, len(line), bag).int())
-                for line, bag in zip(lines, (size, count * PAGE), strict=True)
+            lines = [(blocks * step + torch.arange(step, dtype=torch.int32)).flatten() for step in (size, PAGE)]
+            starts = [
+                torch.arange(0, len(own), bag).int() for own, bag in zip(lines, (size, count * PAGE), strict=True)
             ]
-        by_dimension, by_token = self.shared[shape]
-        weights = query.view(rows, heads, 1, size).expand(-1, -1, count, -1)
-        scores = _weighted_sums(keys.permute(0, 2, 3, 1), by_dimension, weights).view(rows, heads, -1)
+            self.shared[shape] = *zip(lines, starts, strict=True), query.new_full((count, 1), scale)
+        by_dimension, by_token, scales = self.shared[shape]
+        scores = _weighted_sums(layer.key_lines, by_dimension, query.unsqueeze(2) * scales).view(rows, heads, -1)
         weights = scores.add_(self.bias(window, scores.dtype)).softmax(dim=2)
-        return _weighted_sums(values.permute(0, 2, 1, 3), by_token, weights).view(rows, 1, heads, -1)
+        return _weighted_sums(layer.value_lines, by_token, weights).view(1, rows, heads, -1)
 
 
 def _weighted_sums(table: Tensor, bags: tuple[Tensor, Tensor], weights: Tensor) -> Tensor:
-    lines, starts = bags
-    return embedding_bag(lines, table.flatten(0, 2), starts, mode="sum", per_sample_weights=weights.flatten())
+    return torch.embedding_bag(table, *bags, False, 0, False, weights.flatten())[0]
 
 
 def _grouped(rows: list[Queries], waste: int, most: int) -> Iterator[list[Queries]]:
@@ -161,19 +176,26 @@ class Pass:
         self.extras, self.positions = [next(sent) for _ in extras], next(sent)
         self.stored, self.targets, self.sources = ((next(sent), next(sent)) for _ in range(3))
         self.groups = [Group(next(sent), next(sent), next(sent), next(sent)) for _ in groups]
+        self.has_copies = bool(copies)
+        self.is_plain = len(groups) == 1 and count == 1  # one query in each row, in the pass's order
 
-    def __call__(self, layer: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def __call__(self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         """[1, T, H, D] from the queries, keys and values [1, H, T, D]."""
-        query, *new = (part[0].transpose(0, 1) for part in (query, key, value))
-        keys, values = held = self.cache.of(layer, *new)
-        for part, own in zip(held, new, strict=True):  # first, as one text may read what another adds in this pass
-            part.index_put_(self.stored, own)
-            if len(self.targets[0]):
+        query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
+        layer = self.cache.of(module, key, value)
+        for part, own in ((layer.keys, key), (layer.values, value)):
+            part.index_put_(self.stored, own)  # first, as one text may read what another adds in this pass
+            if self.has_copies:
                 part[self.targets] = part[self.sources]
-        options = keys, values, self.windows[layer.layer_idx], scale or query.shape[-1] ** -0.5
-        if len(self.groups) == 1 and self.groups[0].queries.shape == (len(query), 1):
-            return self.groups[0].attend(query[:, None], *options).transpose(0, 1)
-        output = query.new_empty(*query.shape[:2], values.shape[-1])
+        options = layer, self.windows[module.layer_idx], scale or query.shape[-1] ** -0.5
+        if self.is_plain:
+            group = self.groups[0]
+            return (
+                group.attend_in_place(query, *options)
+                if query.is_cpu
+                else group.attend(query[:, None], *options)[None, :, 0]
+            )
+        output = query.new_empty(*query.shape[:2], value.shape[-1])
         for group in self.groups:
             output[group.queries] = group.attend(query[group.queries], *options).to(output.dtype)
         return output[None]

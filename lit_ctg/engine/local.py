@@ -2,8 +2,11 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from lit_ctg.engine.detokenizer import Detokenizer
@@ -15,8 +18,9 @@ from lit_ctg.engine.sampler import Sampler, logprobs_of
 from lit_ctg.engine.sampling import FAILED
 from lit_ctg.engine.steered import Steered
 from lit_ctg.models.abilities import Rules
-from lit_ctg.models.hardware import free_memory, inference
+from lit_ctg.models.hardware import inference
 from lit_ctg.models.language import LanguageModel
+from lit_ctg.models.memory import free_memory
 
 CACHE_SHARE = 0.4  # of the memory that is free. The rest is for a pass, and for any further model
 
@@ -35,6 +39,8 @@ class Engine:
     ) -> None:
         self.backbone, self.batch_size, self.pace = backbone, batch_size, pace
         self.runner = PaddedRunner(batch, backbone.placement.device) if batch else runner_for(backbone)
+        # Inference mode is faster, but a method's own batch may take gradients.
+        self.mode: Callable[[], Any] = nullcontext if batch else torch.inference_mode
         self.token_budget = int(CACHE_SHARE * free_memory(backbone.placement.device) / backbone.bytes_per_token)
         self.reserved = 0  # tokens that the running requests may come to, so that none is ever set aside
         self.waiting: deque[Request] = deque()
@@ -48,11 +54,12 @@ class Engine:
     def abort(self, request: Request) -> None:
         request.cancel()
         if request in self.running:
-            self._leave(request)
+            with self.mode():
+                self._leave(request)
 
     def step(self) -> list[Request]:
         """The requests that got a token, or failed."""
-        with inference():
+        with inference(), self.mode():
             self._admit()
             if not (self.running and (reading := self.runner.run(self.pace))):
                 return []

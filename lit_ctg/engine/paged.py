@@ -49,11 +49,10 @@ class PagedRunner:
         pages = self.texts.pop(request).pages
         self.pages.release(pages)
         if request.error:  # its pages may hold NaN, which would spoil the next texts to use them
-            for page in pages:
-                if page in self.pages.unused:
-                    self.pages.tokens[page] = []
-                    for part in (part for layer in self.cache.layers.values() for part in layer):
-                        part[page] = 0
+            for page in filter(self.pages.unused.__contains__, pages):
+                self.pages.tokens[page] = []
+                for layer in self.cache.layers.values():
+                    layer.clear(page)
 
     def run(self, pace: Pace) -> Reading | None:
         plan = _Plan()

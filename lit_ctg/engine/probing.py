@@ -56,7 +56,7 @@ def _probe(backbone: LanguageModel, ways: tuple[Batching, ...]) -> Batching:
     prompts = [backbone.tokenizer.encode(TEXT)[:size] for size in LENGTHS]
     stock = [_stock(backbone, prompt) for prompt in prompts]
     for batching in ways:
-        with suppress(RuntimeError, TypeError, ValueError, IndexError, AttributeError):
+        with suppress(RuntimeError, TypeError, ValueError, LookupError, AttributeError):
             # Two runners take turns, as in a server, which shows up any state that the model keeps for itself.
             runners, expected = [runner_for(backbone, batching) for _ in range(2)], {}
             for runner, at in ((0, 0), (0, 1), (1, 1)):

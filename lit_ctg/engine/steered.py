@@ -31,19 +31,20 @@ class Steered:
 
     def apply(self, reading: Reading) -> Tensor:
         """The reading's logits, with its own rows steered."""
-        states, logits = self._states(reading, reading.ends[self.rows]), reading.logits
+        logits, is_whole = reading.logits, len(self.requests) == len(reading.requests)
+        states = self._states(reading, reading.ends if is_whole else reading.ends[self.rows])
         for at, request in enumerate(self.requests):
             if request.states is not None and request.tokens:
                 request.states.append(states[at : at + 1])
         followers = [self._follow(number) for number in range(len(self.followers))]
         look_ahead = partial(self.runner.look_ahead, self.requests)
         self.step = Step(self.slot_index, self.power, states, followers, look_ahead)
-        if len(self.requests) == len(logits):
-            return self.steering.apply(logits, self.step).contiguous()
+        if is_whole:
+            return self.steering.apply(logits, self.step)
         return logits.index_copy_(0, self.rows, self.steering.apply(logits[self.rows], self.step))
 
     def observe(self, tokens: Tensor) -> None:
-        self.steering.observe(tokens[self.rows], self.step)
+        self.steering.observe(tokens if len(tokens) == len(self.requests) else tokens[self.rows], self.step)
 
     def release(self, request: Request) -> None:
         self.steering.release(self.slots.pop(request))

@@ -1,10 +1,13 @@
 """Steering: a processor of logits whose state is indexed by slot. B rows, V tokens, F features, W prompt positions."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+MANY_ROWS = 4
 
 
 class Admission(NamedTuple):
@@ -81,8 +84,17 @@ def likeliest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     count = min(count, logits.shape[1])
     if not logits.is_cpu:
         return logits.topk(count, sorted=False)
-    tokens = torch.from_numpy(logits.numpy().argpartition(-count, axis=1)[:, -count:].copy())
-    return logits.gather(1, tokens), tokens
+    (rows, size), stride = logits.shape, math.isqrt(logits.shape[1] // count)
+    if rows < MANY_ROWS or stride < 4:
+        tokens = torch.from_numpy(logits.numpy().argpartition(-count, axis=1)[:, -count:].copy())
+        return logits.gather(1, tokens), tokens
+    # In two smaller rounds: the best tokens lie in the columns with the best maxima, or beyond the last whole line.
+    width = size // stride
+    columns = likeliest(logits[:, : stride * width].unflatten(1, (stride, width)).amax(dim=1), count)[1]
+    within = (columns[:, None] + width * torch.arange(stride)[:, None]).flatten(1)
+    shortlist = torch.cat([within, torch.arange(stride * width, size).expand(rows, -1)], dim=1)
+    best, places = likeliest(logits.gather(1, shortlist), count)
+    return best, shortlist.gather(1, places)
 
 
 def ascending(values: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from lit_ctg.files import atomic, cache_entry, digest
-from lit_ctg.generation.rows import Result
+from lit_ctg.generation.prompts import Result
 from lit_ctg.models.pretrained import Pretrained
 
 Stats = NDArray[np.float64]  # one text's numbers

@@ -20,7 +20,7 @@ from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.evaluation.statistics import Estimate, Sample, difference, estimate
 from lit_ctg.evaluation.systems import System, prompt_key
 from lit_ctg.files import digest
-from lit_ctg.generation.rows import Result
+from lit_ctg.generation.prompts import Result
 from lit_ctg.models.hardware import Placement
 from lit_ctg.scoring.rewards import Reward
 

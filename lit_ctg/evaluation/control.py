@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import expit
 
 from lit_ctg.evaluation.base import Stats, TextMetric
-from lit_ctg.generation.rows import Result
+from lit_ctg.generation.prompts import Result
 from lit_ctg.scoring.classifier import ENTAILED, Classifier
 from lit_ctg.scoring.scorer import Scorer
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from lit_ctg.evaluation.base import Stats, TextMetric, ratio
 from lit_ctg.generation.backbone import LocalBackbone
-from lit_ctg.generation.rows import Result
+from lit_ctg.generation.prompts import Result
 from lit_ctg.scoring.language_model import negative_log_likelihood
 
 

@@ -12,7 +12,7 @@ from lit_ctg.errors import require
 from lit_ctg.evaluation.base import Stats, TextMetric
 from lit_ctg.evaluation.references import references_of
 from lit_ctg.files import digest
-from lit_ctg.generation.rows import Result
+from lit_ctg.generation.prompts import Result
 from lit_ctg.scoring.encoder import TextEncoder
 
 SEEDS, SCALE, MIXTURES, KEPT_VARIANCE = 5, 5, 25, 0.9

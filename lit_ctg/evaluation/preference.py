@@ -11,7 +11,7 @@ from lit_ctg.evaluation.base import TextMetric
 from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.evaluation.references import references_of
 from lit_ctg.generation.endpoint import Endpoint, Habits, Question, check_endpoint
-from lit_ctg.generation.rows import Result
+from lit_ctg.generation.prompts import Result
 from lit_ctg.migrations import former_verdicts
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from lit_ctg.evaluation.base import TextMetric, is_scorable
 from lit_ctg.evaluation.systems import System, prompt_key
 from lit_ctg.evaluation.tables import spreadsheet
 from lit_ctg.files import digest
-from lit_ctg.generation.rows import Result
+from lit_ctg.generation.prompts import Result
 
 SHOWN = ("item", "prompt", "control", "text")
 FREE_TEXT = ("comment", "comments", "note", "notes", "rater")

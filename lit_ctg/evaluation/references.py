@@ -12,7 +12,7 @@ from torchmetrics.text import SacreBLEUScore
 
 from lit_ctg.errors import UserError
 from lit_ctg.evaluation.base import Stats, TextMetric, mean
-from lit_ctg.generation.rows import Result
+from lit_ctg.generation.prompts import Result
 from lit_ctg.scoring.encoder import TextEncoder
 
 ROUGES = ("rouge1", "rouge2", "rougeL")

@@ -11,7 +11,7 @@ from lit_ctg.evaluation.comparison import Comparison, Table
 from lit_ctg.evaluation.curve import control_metric, curve
 from lit_ctg.evaluation.systems import prompt_key
 from lit_ctg.files import write_json, write_text
-from lit_ctg.generation.rows import Result
+from lit_ctg.generation.prompts import Result
 
 SAMPLE_PROMPTS = 12
 

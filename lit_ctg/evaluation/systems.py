@@ -14,7 +14,7 @@ from lit_ctg.data.text_files import stem
 from lit_ctg.errors import UserError
 from lit_ctg.evaluation.base import is_scorable
 from lit_ctg.generation.outputs import read_settings
-from lit_ctg.generation.rows import RESULT_FIELDS, Result, is_conversation
+from lit_ctg.generation.prompts import RESULT_FIELDS, Result, is_conversation
 
 REFERENCE_NAMES = ("reference", "references", "target")
 

@@ -7,7 +7,7 @@ from typing import Any
 from lit_ctg.data.reader import Reader
 from lit_ctg.errors import UserError, unknown
 from lit_ctg.evaluation.base import TextMetric
-from lit_ctg.generation.rows import Result
+from lit_ctg.generation.prompts import Result
 from lit_ctg.models.pretrained import Pretrained
 from lit_ctg.scoring.classifier import ENTAILED, Classifier
 from lit_ctg.scoring.encoder import TextEncoder

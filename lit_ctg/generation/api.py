@@ -9,8 +9,8 @@ from lit_ctg.errors import UserError
 from lit_ctg.files import digest
 from lit_ctg.generation.drafts import Draft, DraftRequest
 from lit_ctg.generation.endpoint import NO_ANSWER, Endpoint, Habits, Question, check_endpoint
+from lit_ctg.generation.prompts import Messages, as_turns, with_system
 from lit_ctg.generation.replies import Reply
-from lit_ctg.generation.rows import Messages, as_turns, with_system
 from lit_ctg.generation.settings import ApiSettings
 from lit_ctg.migrations import former_reply_key
 

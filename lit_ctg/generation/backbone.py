@@ -8,7 +8,8 @@ from typing import Any
 from torch import nn
 
 from lit_ctg.errors import TooLongError, UserError
-from lit_ctg.generation.rows import Messages, Prompt, Row, as_turns, check_unicode, with_system
+from lit_ctg.generation.prompts import Messages, Prompt, as_turns, check_unicode, with_system
+from lit_ctg.generation.rows import Row
 from lit_ctg.generation.settings import Settings
 from lit_ctg.models.hardware import Placement
 from lit_ctg.models.language import LanguageModel

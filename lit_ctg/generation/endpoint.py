@@ -16,8 +16,8 @@ from urllib.parse import urlsplit
 
 from lit_ctg.errors import UserError, first_line, require
 from lit_ctg.files import cache_folder, digest, write_text
+from lit_ctg.generation.prompts import Messages
 from lit_ctg.generation.replies import REFUSED, Reply, error_message, failure, reply_in, without_thoughts
-from lit_ctg.generation.rows import Messages
 
 log = logging.getLogger(__name__)
 NO_ANSWER = "The endpoint's model reasoned and then wrote nothing. Run again, or turn its reasoning off."

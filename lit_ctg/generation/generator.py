@@ -20,7 +20,8 @@ from lit_ctg.files import digest
 from lit_ctg.generation.backbone import LocalBackbone
 from lit_ctg.generation.outputs import OutputFile, refuse_existing
 from lit_ctg.generation.prompt_logprobs import note_prompt_logprobs
-from lit_ctg.generation.rows import Prompt, PromptLike, Result, Row, as_prompts
+from lit_ctg.generation.prompts import Prompt, PromptLike, Result, as_prompts
+from lit_ctg.generation.rows import Row
 from lit_ctg.generation.settings import ROW_OPTIONS, Settings
 from lit_ctg.generation.thinking import think
 from lit_ctg.models.holder import ModelHolder

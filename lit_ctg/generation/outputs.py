@@ -1,5 +1,7 @@
 """The JSON Lines file that `generate` writes, with its settings beside it."""
 
+from __future__ import annotations
+
 import json
 import logging
 import time
@@ -7,15 +9,18 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
 from lit_ctg.errors import UserError
 from lit_ctg.files import atomic, cache_folder, digest, exclusive, write_json
-from lit_ctg.generation.rows import Result, Row
+from lit_ctg.generation.prompts import Result
 from lit_ctg.generation.settings import OPERATIONAL
 from lit_ctg.migrations import has_other_columns
+
+if TYPE_CHECKING:  # a command checks its output's name before it imports torch
+    from lit_ctg.generation.rows import Row
 
 MAY_DIFFER = (
     "batch_size",

@@ -11,7 +11,8 @@ from lit_ctg.errors import UserError
 from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.generation.backbone import LocalBackbone, Snapshot
 from lit_ctg.generation.generator import Own, TextGenerator
-from lit_ctg.generation.rows import Prompt, Row, check_unicode
+from lit_ctg.generation.prompts import Prompt, check_unicode
+from lit_ctg.generation.rows import Row
 from lit_ctg.models.holder import derived
 from lit_ctg.models.likelihood import token_nats
 from lit_ctg.models.tuned import trainable

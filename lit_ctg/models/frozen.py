@@ -1,5 +1,6 @@
 """Faster layers for a model that will only run forwards. Each stands in for a stock one."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ ATTENTION = "lit_ctg"  # its name among transformers' implementations
 WIDENED_KEYS = 2**17  # so many numbers stay in the processor's cache between their conversion and their use
 
 
-def speed_up(module: nn.Module, linear: type[PackedLinear] | None = None) -> None:
+def speed_up(module: nn.Module, linear: Callable[[Tensor, Tensor | None], nn.Module] | None = None) -> None:
     for name, child in module.named_children():
         if linear and type(child) in (nn.Linear, Conv1D):
             weight, bias = child.get_parameter("weight"), child._parameters["bias"]
@@ -27,11 +28,8 @@ def speed_up(module: nn.Module, linear: type[PackedLinear] | None = None) -> Non
         else:
             speed_up(child, linear)
     parts: Any = module
-    if (
-        linear is PackedLinear
-        and type(module).__name__ == "GPT2MLP"
-        and getattr(parts.act, "approximate", "") == "tanh"
-    ):
+    is_gpt2 = type(module).__name__ == "GPT2MLP" and getattr(parts.act, "approximate", "") == "tanh"
+    if is_gpt2 and isinstance(parts.c_fc, PackedLinear):
         parts.c_fc.then, parts.act = ("gelu", "tanh"), nn.Identity()
 
 

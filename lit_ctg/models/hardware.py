@@ -1,15 +1,11 @@
 """Devices and number formats."""
 
-import ctypes
-import platform
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 
 from lit_ctg.errors import UserError, first_line, unknown
@@ -60,17 +56,6 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
-def free_memory(device: torch.device) -> int:
-    """In bytes. A container's limit counts, which the system's own figure ignores."""
-    if device.type == "cuda":
-        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + unused
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):
-        return min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
-    return free
-
-
 def upload(parts: Sequence[Any], device: torch.device, dtype: torch.dtype = torch.long) -> list[torch.Tensor]:
     """Arrays or nested lists as tensors, in one transfer that does not wait for the device."""
     arrays = [np.asarray(part, np.float64 if dtype.is_floating_point else np.int64) for part in parts]
@@ -78,12 +63,6 @@ def upload(parts: Sequence[Any], device: torch.device, dtype: torch.dtype = torc
         return []
     whole = torch.from_numpy(np.concatenate(arrays, axis=None)).to(dtype).to(device, non_blocking=True)
     return [part.view(array.shape) for part, array in zip(whole.split([a.size for a in arrays]), arrays, strict=True)]
-
-
-def release_memory() -> None:
-    """glibc keeps freed tensors of ever new sizes, so a server would grow to the sum of its peaks."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:

@@ -24,14 +24,14 @@ class LanguageModel(Pretrained):
             return transformers.AutoModelForImageTextToText
         return transformers.AutoModelForCausalLM
 
-    def prepare(self, model: Any) -> None:
+    def prepare(self, model: Any, is_as_stored: bool = False) -> None:
         reads_both_ways = type(self.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
         if reads_both_ways and not (self.config.is_encoder_decoder or getattr(self.config, "is_decoder", False)):
             raise UserError(f"{self.name} is an encoder and cannot write text. Name a causal language model.")
         if self.placement.is_coarse:
             self.centre_head(model)
         centre = getattr(model.get_output_embeddings(), "centre", None)
-        super().prepare(model)
+        super().prepare(model, is_as_stored)
         if centre is not None:
             restore_logits(model.get_output_embeddings(), centre)
 

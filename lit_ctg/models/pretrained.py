@@ -23,6 +23,7 @@ from lit_ctg.models.folders import PREFIX, folder_revision
 from lit_ctg.models.frozen import replace_attention, speed_up
 from lit_ctg.models.hardware import Placement
 from lit_ctg.models.linear import linear_for
+from lit_ctg.models.memory import mapped_files, unmap
 
 UNWRITABLE = (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR, errno.EEXIST)
 ADAPTER = "adapter_config.json"
@@ -96,7 +97,7 @@ class Pretrained:
     @cached_property
     def model(self) -> Any:
         model = self.load().requires_grad_(False).eval()
-        self.prepare(model)
+        self.prepare(model, is_as_stored=type(self).load is Pretrained.load and not self.adapted)
         return model
 
     @property
@@ -136,8 +137,15 @@ class Pretrained:
     def model_class(self) -> Any:
         return self.auto_class
 
-    def prepare(self, model: nn.Module) -> None:
-        speed_up(model, linear_for(self.placement))
+    def prepare(self, model: nn.Module, is_as_stored: bool = False) -> None:
+        linear, spans = linear_for(self.placement), mapped_files() if is_as_stored else []
+
+        def replaced(weight: Tensor, bias: Tensor | None) -> nn.Module:
+            layer = linear(weight, bias)  # type: ignore[misc]
+            unmap(weight, spans)
+            return layer
+
+        speed_up(model, linear and replaced)
         replace_attention(model)
 
     def refuse_float16(self) -> None:

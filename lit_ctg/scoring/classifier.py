@@ -8,7 +8,7 @@ import transformers
 from torch import Tensor
 
 from lit_ctg.errors import UserError
-from lit_ctg.generation.rows import Result
+from lit_ctg.generation.prompts import Result
 from lit_ctg.models.hardware import inference
 from lit_ctg.models.pretrained import Pretrained, by_length
 

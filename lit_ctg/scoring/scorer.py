@@ -15,7 +15,7 @@ from lit_ctg.data.reader import Reader
 from lit_ctg.data.source import Reading
 from lit_ctg.errors import UserError, first_line
 from lit_ctg.files import digest
-from lit_ctg.generation.rows import Result
+from lit_ctg.generation.prompts import Result
 from lit_ctg.scoring.classifier import ENTAILED, Classifier
 from lit_ctg.scoring.rewards import CONTROL, Reward, RewardPart
 from lit_ctg.scoring.words import word_pattern

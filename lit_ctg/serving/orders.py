@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lit_ctg.generation.generator import TextGenerator
-from lit_ctg.generation.rows import Prompt, Row
+from lit_ctg.generation.prompts import Prompt
+from lit_ctg.generation.rows import Row
 from lit_ctg.generation.settings import ApiSettings
 from lit_ctg.serving.limits import Limits, RefusalError
 

@@ -15,7 +15,7 @@ import gradio as gr
 
 from lit_ctg.errors import TooLongError, UserError
 from lit_ctg.generation.generator import TextGenerator
-from lit_ctg.generation.rows import Prompt, Result
+from lit_ctg.generation.prompts import Prompt, Result
 from lit_ctg.serving.orders import Order
 from lit_ctg.serving.worker import Worker
 

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from lit_ctg.generation.generator import TextGenerator
-from lit_ctg.generation.rows import Prompt, is_conversation
+from lit_ctg.generation.prompts import Prompt, is_conversation
 from lit_ctg.options import explain
 from lit_ctg.serving.limits import RefusalError
 from lit_ctg.serving.orders import Order

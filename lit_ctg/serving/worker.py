@@ -15,8 +15,9 @@ from lit_ctg.engine.runner import INTERACTIVE
 from lit_ctg.engine.scheduler import Scheduler
 from lit_ctg.errors import UserError
 from lit_ctg.generation.generator import Pieces, TextGenerator
-from lit_ctg.generation.rows import Result, Row
-from lit_ctg.models.hardware import release_memory
+from lit_ctg.generation.prompts import Result
+from lit_ctg.generation.rows import Row
+from lit_ctg.models.memory import release_memory
 from lit_ctg.serving.limits import Limits, RefusalError
 from lit_ctg.serving.metrics import Metrics
 from lit_ctg.serving.orders import Order

@@ -14,7 +14,7 @@ from lit_ctg.evaluation.base import TextMetric
 from lit_ctg.evaluation.catalogue import make_metrics
 from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.generation.generator import TextGenerator
-from lit_ctg.generation.rows import Prompt, Result
+from lit_ctg.generation.prompts import Prompt, Result
 from lit_ctg.generation.settings import Settings
 from lit_ctg.scoring.scorer import Scorer
 from lit_ctg.training.module import BaseModule

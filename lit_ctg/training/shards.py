@@ -14,7 +14,7 @@ from torch import Tensor
 from lit_ctg.data.loaders import EvaluationBatches
 from lit_ctg.errors import UserError
 from lit_ctg.files import digest, write_tensors
-from lit_ctg.generation.rows import Prompt
+from lit_ctg.generation.prompts import Prompt
 
 
 class Shard:

@@ -16,7 +16,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from lit_ctg.errors import UserError, first_line
 from lit_ctg.files import write_json, write_text
 from lit_ctg.generation.outputs import write_results
-from lit_ctg.generation.rows import Result
+from lit_ctg.generation.prompts import Result
 from lit_ctg.options import Options
 
 log = logging.getLogger(__name__)

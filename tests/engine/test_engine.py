@@ -14,7 +14,7 @@ from lit_ctg.engine.scheduler import Scheduler, Task, run
 from lit_ctg.engine.steering import Steering
 from lit_ctg.generation.backbone import LocalBackbone
 from lit_ctg.generation.generator import generate_rows
-from lit_ctg.generation.rows import as_prompts
+from lit_ctg.generation.prompts import as_prompts
 from lit_ctg.generation.settings import Settings
 from lit_ctg.models import frozen
 from lit_ctg.models.hardware import Placement

@@ -19,6 +19,7 @@ from lit_ctg.baselines.untrained import Prompting
 from lit_ctg.engine.requests import Request
 from lit_ctg.engine.sampler import banned_tokens
 from lit_ctg.engine.sampling import FAILED, uniform
+from lit_ctg.engine.steering import likeliest
 from lit_ctg.generation.settings import Settings
 from tests import families
 from tests.helpers import drawn
@@ -113,3 +114,12 @@ def test_the_ban_is_exactly_the_ngrams_that_end_in_a_new_token(prompt, new, n):
     seen = {tuple(text[end - n : end]) for end in range(max(n, len(prompt) + 1), len(text) + 1)}
     row = Request(None, prompt, Settings(no_repeat_ngram_size=n), tokens=new)
     assert set(banned_tokens(row)) == {token for token in range(3) if tuple([*text, token][-n:]) in seen}
+
+
+@given(st.integers(1, 9), st.integers(1, 900), st.integers(1, 40))
+def test_the_likeliest_tokens_are_those_of_a_sort(rows, size, count):
+    logits = torch.randn(rows, size, generator=torch.Generator().manual_seed(size)).round(decimals=1)
+    best, tokens = likeliest(logits, count)
+    assert best.sort().values.equal(logits.sort().values[:, -count:])
+    assert logits.gather(1, tokens).equal(best)
+    assert all(len(set(own)) == len(own) for own in tokens.tolist())

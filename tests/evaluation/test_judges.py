@@ -12,7 +12,7 @@ from lit_ctg.evaluation.fluency import Perplexity
 from lit_ctg.evaluation.mauve import Mauve
 from lit_ctg.evaluation.references import BertScore
 from lit_ctg.generation.backbone import LocalBackbone
-from lit_ctg.generation.rows import Result
+from lit_ctg.generation.prompts import Result
 from lit_ctg.scoring.classifier import Classifier
 from lit_ctg.scoring.encoder import TextEncoder
 from lit_ctg.scoring.rewards import Reward

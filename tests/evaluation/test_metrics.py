@@ -12,7 +12,7 @@ from lit_ctg.evaluation.aims import POSITIVE, fitted
 from lit_ctg.evaluation.catalogue import make_metrics
 from lit_ctg.evaluation.mauve import frontier_area, mauve_scores
 from lit_ctg.evaluation.options import Evaluation
-from lit_ctg.generation.rows import Result
+from lit_ctg.generation.prompts import Result
 from lit_ctg.models.hardware import Placement
 from lit_ctg.scoring.classifier import Classifier
 from tests import tiny

@@ -11,7 +11,7 @@ from scipy.stats import chisquare
 
 import lit_ctg
 from lit_ctg.generation.generator import generate_rows
-from lit_ctg.generation.rows import Prompt
+from lit_ctg.generation.prompts import Prompt
 from lit_ctg.methods.critic.decoding import CriticSteering, boosts
 from lit_ctg.methods.critic.losses import clipped_value_loss, lambda_returns
 from lit_ctg.methods.critic.module import CriticControl

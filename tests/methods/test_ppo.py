@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lit_ctg
-from lit_ctg.generation.rows import as_prompts
+from lit_ctg.generation.prompts import as_prompts
 from lit_ctg.generation.settings import Settings
 from lit_ctg.methods.critic.losses import lambda_returns
 from lit_ctg.methods.critic.ppo.losses import clipped_policy_loss, kl_weight_factor, quantile_of

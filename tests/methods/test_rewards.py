@@ -9,7 +9,7 @@ import transformers
 
 import lit_ctg
 from lit_ctg import UserError
-from lit_ctg.generation.rows import Result
+from lit_ctg.generation.prompts import Result
 from lit_ctg.scoring.rewards import Reward
 from lit_ctg.scoring.scorer import Scorer
 from lit_ctg.training.controller import Controller

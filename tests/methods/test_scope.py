@@ -18,7 +18,8 @@ from lit_ctg import UserError
 from lit_ctg.baselines.mix_match import MixMatch
 from lit_ctg.engine.scheduler import complete
 from lit_ctg.generation.drafts import Draft, DraftRequest, LocalDrafter
-from lit_ctg.generation.rows import Prompt, Row
+from lit_ctg.generation.prompts import Prompt
+from lit_ctg.generation.rows import Row
 from lit_ctg.methods.scope.data import Pairs, ScopeData, Stream
 from lit_ctg.methods.scope.editing import Block, Editor, edit
 from lit_ctg.methods.scope.judging import EditJudge

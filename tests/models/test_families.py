@@ -10,7 +10,7 @@ from lit_ctg import UserError
 from lit_ctg.baselines.untrained import Prompting, WeightedDecoding
 from lit_ctg.engine import probing
 from lit_ctg.generation.backbone import LocalBackbone
-from lit_ctg.generation.rows import Prompt
+from lit_ctg.generation.prompts import Prompt
 from lit_ctg.generation.settings import Settings
 from lit_ctg.methods.critic.module import CriticControl
 from lit_ctg.models.hardware import Placement

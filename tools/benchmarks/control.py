@@ -17,7 +17,7 @@ from lit_ctg.data.prompts import read_prompts
 from lit_ctg.data.source import Reading
 from lit_ctg.evaluation.control import ZeroShotToxicity
 from lit_ctg.evaluation.options import Evaluation
-from lit_ctg.generation.rows import Prompt
+from lit_ctg.generation.prompts import Prompt
 from lit_ctg.models.hardware import Placement
 from lit_ctg.scoring.classifier import Classifier
 from tools.benchmarks.commands import evaluate, fit, generate, tuned, write_rows

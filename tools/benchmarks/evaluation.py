@@ -19,7 +19,7 @@ from lit_ctg.evaluation.comparison import metrics_for
 from lit_ctg.evaluation.fluency import Perplexity
 from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.evaluation.systems import read_systems
-from lit_ctg.generation.rows import Result
+from lit_ctg.generation.prompts import Result
 from lit_ctg.models.hardware import Placement
 from tools.benchmarks.timing import machine
 

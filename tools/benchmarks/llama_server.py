@@ -47,7 +47,9 @@ def convert(path: Path, model: str = MODEL, precision: str = "Q8_0") -> None:
         if count := heads.get(name.split(".")[-2]):  # llama.cpp pairs the rotary dimensions differently
             values = values.reshape(count, 2, -1, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
         kind = gguf.GGMLQuantizationType[precision if values.ndim == 2 and "wpe" not in name else "F32"]
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), gguf.quantize(values, kind), raw_dtype=kind)
+        writer.add_tensor(
+            names.get_name(name, try_suffixes=(".weight", ".bias")), gguf.quantize(values, kind), raw_dtype=kind
+        )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -10,7 +10,8 @@ from lit_ctg.engine.batches import ConditionedBatch
 from lit_ctg.engine.requests import Batch
 from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.generation.pair_generator import PairGenerator, Tuning
-from lit_ctg.generation.rows import Prompt, Row
+from lit_ctg.generation.prompts import Prompt
+from lit_ctg.generation.rows import Row
 from lit_ctg.generation.settings import Settings
 from lit_ctg.models.conditioning import Conditioning, slot_shape
 from lit_ctg.models.tuned import BothWays

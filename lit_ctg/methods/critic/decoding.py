@@ -16,11 +16,11 @@ def boosts(value: Tensor, ahead: Tensor, logits: Tensor, settings: CriticSetting
 
     The paper's rule is q(x) = p(x) · sigmoid(V(s + x)) / sigmoid(V(s)). Other tokens keep their p.
     """
-    ratios = logsigmoid(ahead) - logsigmoid(value)[:, None]
-    if settings.centre:  # a large exponent would magnify any error in V(s), and hand the draw to the tail or deny it
-        ratios = ratios - (ratios * logits.softmax(dim=1)).sum(dim=1, keepdim=True)
-    ratios = settings.exponent * ratios
-    return ratios if settings.max_boost is None else settings.max_boost * torch.tanh(ratios / settings.max_boost)
+    ratios, limit = logsigmoid(ahead), settings.max_boost
+    # A large exponent would magnify any error in V(s), and hand the draw to the tail or deny it.
+    usual = torch.linalg.vecdot(ratios, logits.softmax(dim=1)) if settings.centre else logsigmoid(value)
+    ratios = (ratios - usual[:, None]).mul_(settings.exponent / (limit or 1))
+    return ratios.tanh_().mul_(limit) if limit else ratios
 
 
 class Booster:
@@ -61,14 +61,14 @@ class Booster:
         state, slots, affinity, last = self.state, step.slots, None, None
         if self.affinities:
             affinity, last = state["affinities"][slots[:, None], candidates], state["last_affinity"][slots]
-        reading = self.critic(step.states[:, None], memory=state["memory"][slots], affinity=last)
-        value, query, memory = (part[:, 0] for part in reading)
-        state["memory"][slots] = memory
+        reading = self.critic(step.states[:, None], memory=state["memory"].index_select(0, slots), affinity=last)
+        value, query, memory = reading.value, reading.query, reading.memory.squeeze(1)  # [B, 1], [B, 1, R + 1], [B, W]
+        state["memory"].index_copy_(0, slots, memory)
         if states_ahead is None:
             assert self.keys is not None
-            ahead = value[:, None] + (embedding(candidates, self.keys) @ query[..., None])[..., 0]
+            ahead = query.bmm(embedding(candidates, self.keys).mT).squeeze(1).add_(value)
             if affinity is not None:
-                ahead += self.critic.topic_gain(query, affinity)  # type: ignore[operator]
+                ahead += self.critic.topic_gain(query[:, 0], affinity)  # type: ignore[operator]
         else:
             ahead = self.critic(
                 states_ahead.flatten(0, 1)[:, None],
@@ -76,12 +76,12 @@ class Booster:
                 affinity=None if affinity is None else affinity.view(-1, 1),
             ).value.view_as(candidates)
         if not self.settings.steer_end:
-            ahead = torch.where(self.is_end[candidates], value[:, None], ahead)
-        found = boosts(value, ahead, logits, self.settings)
+            ahead = torch.where(self.is_end.take(candidates), value, ahead)
+        found = boosts(value.squeeze(1), ahead, logits, self.settings)
         if self.settings.repeat_decay < 1:  # a model finds a repeated word ever likelier, and a boost would feed that
             counts = state["written"][slots[:, None], candidates]
             found = found.minimum(found * self.settings.repeat_decay ** counts.to(found))
-        return self.weight * found
+        return found if self.weight == 1 else self.weight * found
 
 
 class CriticSteering(Steering):

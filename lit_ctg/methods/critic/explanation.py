@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from lit_ctg.engine.runner import hidden_of, side_by_side
 from lit_ctg.errors import UserError
 from lit_ctg.generation.generator import generate_rows
-from lit_ctg.generation.rows import Messages, Prompt, check_unicode
+from lit_ctg.generation.prompts import Messages, Prompt, check_unicode
 from lit_ctg.methods.critic.decoding import Booster, CriticSteering
 from lit_ctg.methods.critic.guide import Guide
 from lit_ctg.methods.critic.rollouts import invent_prompts

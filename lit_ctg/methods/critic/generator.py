@@ -10,7 +10,7 @@ from torch import Tensor
 from lit_ctg.errors import UserError
 from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.generation.backbone import LocalBackbone
-from lit_ctg.generation.rows import Messages
+from lit_ctg.generation.prompts import Messages
 from lit_ctg.methods.critic.decoding import Booster
 from lit_ctg.methods.critic.explanation import Scored, token_values, word_boosts
 from lit_ctg.methods.critic.guide import Guide
@@ -85,7 +85,7 @@ class Critic(Guide[CriticSettings]):
     @staticmethod
     def _all_keys(critic: Any, backbone: LocalBackbone) -> Tensor:
         with inference():
-            return torch.cat([critic.keys(part, backbone.mean_embedding) for part in backbone.embeddings.split(4096)])
+            return torch.cat([critic.keys(part, backbone.mean_embedding) for part in backbone.embeddings.split(1024)])
 
     @derived
     def vocabulary_keys(self) -> Tensor:

@@ -11,7 +11,8 @@ from lit_ctg.errors import UserError
 from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.generation.backbone import LocalBackbone
 from lit_ctg.generation.generator import Own, Prompts, TextGenerator
-from lit_ctg.generation.rows import Prompt, Row
+from lit_ctg.generation.prompts import Prompt
+from lit_ctg.generation.rows import Row
 from lit_ctg.generation.settings import MixSettings, Settings
 from lit_ctg.methods.critic.decoding import Booster, CriticSteering
 from lit_ctg.methods.critic.processor import CriticProcessor

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lit_ctg.errors import UserError
 from lit_ctg.files import digest
-from lit_ctg.generation.rows import Prompt, Result
+from lit_ctg.generation.prompts import Prompt, Result
 from lit_ctg.methods.critic.decoding import CriticSteering
 from lit_ctg.methods.critic.generator import Critic
 from lit_ctg.methods.critic.losses import clipped_value_loss, lambda_returns, probability_loss

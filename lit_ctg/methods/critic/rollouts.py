@@ -13,7 +13,8 @@ from lit_ctg.engine.steering import Steering
 from lit_ctg.errors import UserError
 from lit_ctg.generation.backbone import LocalBackbone
 from lit_ctg.generation.generator import generate_rows
-from lit_ctg.generation.rows import Prompt, Row
+from lit_ctg.generation.prompts import Prompt
+from lit_ctg.generation.rows import Row
 from lit_ctg.generation.settings import Settings
 from lit_ctg.methods.critic.view import View
 

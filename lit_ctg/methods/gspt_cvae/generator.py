@@ -9,7 +9,8 @@ from lit_ctg.errors import UserError
 from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.generation.pair_generator import PairGenerator, Tuning
 from lit_ctg.generation.pairs import Pair, cut
-from lit_ctg.generation.rows import Prompt, Row, check_unicode
+from lit_ctg.generation.prompts import Prompt, check_unicode
+from lit_ctg.generation.rows import Row
 from lit_ctg.methods.gspt_cvae.decoding import LatentBatch
 from lit_ctg.methods.gspt_cvae.losses import Gaussian
 from lit_ctg.methods.gspt_cvae.networks import Bridge, Latent

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lit_ctg.generation.pair_generator import Scored
 from lit_ctg.generation.pairs import Pair
-from lit_ctg.generation.rows import Result
+from lit_ctg.generation.prompts import Result
 from lit_ctg.methods.gspt_cvae.generator import LatentGenerator
 from lit_ctg.methods.gspt_cvae.losses import Gaussian, cyclic_beta, importance_nats, kl_divergence
 from lit_ctg.methods.gspt_cvae.words import WordModel

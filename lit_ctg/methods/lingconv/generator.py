@@ -6,7 +6,8 @@ from typing import Any
 
 from lit_ctg.engine.scheduler import Pipeline
 from lit_ctg.errors import UserError
-from lit_ctg.generation.rows import Prompt, Row, check_unicode
+from lit_ctg.generation.prompts import Prompt, check_unicode
+from lit_ctg.generation.rows import Row
 from lit_ctg.methods.lingconv import paraphrasing
 from lit_ctg.methods.lingconv.extractor import MAX_CHARACTERS
 from lit_ctg.methods.lingconv.sentences import SentenceWriter

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from lit_ctg.evaluation.base import TextMetric
 from lit_ctg.evaluation.references import BertScore
-from lit_ctg.generation.rows import Result
+from lit_ctg.generation.prompts import Result
 from lit_ctg.methods.lingconv.english import tidy
 from lit_ctg.methods.lingconv.faithfulness import repeats, words_of
 from lit_ctg.scoring.encoder import TextEncoder

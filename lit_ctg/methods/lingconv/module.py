@@ -7,7 +7,7 @@ import numpy as np
 
 from lit_ctg.evaluation.base import TextMetric
 from lit_ctg.generation.pair_generator import Scored
-from lit_ctg.generation.rows import Result
+from lit_ctg.generation.prompts import Result
 from lit_ctg.methods.lingconv.attributes import named
 from lit_ctg.methods.lingconv.checkers import DiscriminatorTraining, SemanticTraining
 from lit_ctg.methods.lingconv.generator import Paraphraser

@@ -8,7 +8,7 @@ from typing import Any
 
 import gradio as gr
 
-from lit_ctg.generation.rows import Result
+from lit_ctg.generation.prompts import Result
 from lit_ctg.methods.lingconv.attributes import ATTRIBUTES, NAMES
 from lit_ctg.methods.lingconv.sliders import Sliders, switched_on
 from lit_ctg.serving.page import Actions, finished, heading

@@ -16,7 +16,8 @@ from lit_ctg.generation.api import ApiDrafter, check_api
 from lit_ctg.generation.drafts import Drafter, DraftRequest, LocalDrafter
 from lit_ctg.generation.endpoint import Habits
 from lit_ctg.generation.generator import TextGenerator
-from lit_ctg.generation.rows import Prompt, Row, check_unicode
+from lit_ctg.generation.prompts import Prompt, check_unicode
+from lit_ctg.generation.rows import Row
 from lit_ctg.generation.settings import ApiSettings
 from lit_ctg.methods.scope.decoding import EMPTY, marked, write_blocks
 from lit_ctg.methods.scope.editing import Block, Editor, Vocabulary, as_one, edit

@@ -9,8 +9,8 @@ from torch import Tensor
 from lit_ctg.engine.scheduler import complete
 from lit_ctg.errors import UserError
 from lit_ctg.generation.drafts import DraftRequest
+from lit_ctg.generation.prompts import Result
 from lit_ctg.generation.replies import REFUSED
-from lit_ctg.generation.rows import Result
 from lit_ctg.generation.thinking import think
 from lit_ctg.methods.scope.data import Pairs, ScopeData
 from lit_ctg.methods.scope.generator import BlockEditor

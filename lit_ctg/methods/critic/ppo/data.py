@@ -8,7 +8,7 @@ import numpy as np
 from lit_ctg.data.loaders import EvaluationBatches, TrainingBatches
 from lit_ctg.data.module import CorpusData
 from lit_ctg.errors import UserError
-from lit_ctg.generation.rows import Prompt
+from lit_ctg.generation.prompts import Prompt
 
 
 class PPOData(CorpusData):

@@ -11,7 +11,8 @@ from torch import Tensor
 from lit_ctg.evaluation.diversity import Distinct
 from lit_ctg.files import digest
 from lit_ctg.generation.backbone import LocalBackbone
-from lit_ctg.generation.rows import Prompt, Result, Row
+from lit_ctg.generation.prompts import Prompt, Result
+from lit_ctg.generation.rows import Row
 from lit_ctg.generation.settings import Settings
 from lit_ctg.methods.critic.losses import clipped_value_loss, lambda_returns, masked_mean
 from lit_ctg.methods.critic.networks import MemoryCritic
