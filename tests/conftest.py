@@ -1,12 +1,15 @@
+import functools
 import gc
 import json
 import os
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import settings
 
+from lit_ctg.training import stage
 from tests import tiny
 from tests.helpers import cli, tiny_recipe
 
@@ -19,6 +22,15 @@ def _environment(tmp_path_factory):
     os.environ |= {"LIT_CTG_CACHE": str(tmp_path_factory.mktemp("cache")), "OMP_NUM_THREADS": "1"}
     os.environ["WANDB_MODE"] = "disabled"  # it starts a process for each run. test_tracking turns it on
     torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _parse_each_config_once():
+    """Parsing is half of a tiny run's time, and many tests repeat one command."""
+    parser = stage.StageCLI
+    parse = functools.lru_cache(32)(lambda *args: parser(list(args)))
+    with mock.patch.object(stage, "StageCLI", lambda args: parse(*args)):
+        yield
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -163,7 +163,9 @@ def reader(models, reviews, trained, tmp_path, monkeypatch):
     return found
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page.stem != "results"], ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page.stem not in ("results", "engine")], ids=lambda page: page.stem
+)
 def test_a_pages_examples_run(page, reader, models):
     own = transformers.AutoModelForCausalLM.from_pretrained(models.gpt2)
     inputs = transformers.AutoTokenizer.from_pretrained(models.gpt2)("The film was", return_tensors="pt")

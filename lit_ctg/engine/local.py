@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from lit_ctg.engine.detokenizer import Detokenizer
-from lit_ctg.engine.padded import PaddedRunner
 from lit_ctg.engine.probing import runner_for
 from lit_ctg.engine.requests import Batch, Request
 from lit_ctg.engine.runner import BULK, Pace, Reading
@@ -35,10 +34,16 @@ class Engine:
     """Owns one model's cache."""
 
     def __init__(
-        self, backbone: LanguageModel, batch_size: int, pace: Pace = BULK, batch: Callable[[], Batch] | None = None
+        self,
+        backbone: LanguageModel,
+        batch_size: int,
+        pace: Pace = BULK,
+        batch: Callable[[], Batch] | None = None,
+        is_alone: bool = False,
     ) -> None:
+        """With `is_alone`, each request has passes of its own."""
         self.backbone, self.batch_size, self.pace = backbone, batch_size, pace
-        self.runner = PaddedRunner(batch, backbone.placement.device) if batch else runner_for(backbone)
+        self.runner = runner_for(backbone, "alone" if is_alone else None, batch)
         # Inference mode is faster, but a method's own batch may take gradients.
         self.mode: Callable[[], Any] = nullcontext if batch else torch.inference_mode
         self.token_budget = int(CACHE_SHARE * free_memory(backbone.placement.device) / backbone.bytes_per_token)

@@ -23,8 +23,8 @@ class _Running:
 
 
 class PaddedRunner:
-    def __init__(self, make_batch: Callable[[], Batch], device: torch.device, most_rows: int = BATCH_TOKENS) -> None:
-        self.make_batch, self.device, self.most_rows = make_batch, device, most_rows
+    def __init__(self, make_batch: Callable[[], Batch], device: torch.device, is_alone: bool) -> None:
+        self.make_batch, self.device, self.most_rows = make_batch, device, 1 if is_alone else BATCH_TOKENS
         self.waiting: list[Request] = []
         self.running: list[_Running] = []
         self.live: set[Request] = set()

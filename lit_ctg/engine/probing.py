@@ -1,5 +1,6 @@
 """Choosing how to run a model. An architecture that is not known is checked against stock `generate`, once."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from torch import Tensor
 from lit_ctg.engine.batches import CausalBatch, Seq2SeqBatch
 from lit_ctg.engine.padded import PaddedRunner
 from lit_ctg.engine.paged import PagedRunner
-from lit_ctg.engine.requests import Request
+from lit_ctg.engine.requests import Batch, Request
 from lit_ctg.engine.runner import AT_ONCE, Runner
 from lit_ctg.errors import UserError
 from lit_ctg.files import cache_entry, digest, digest_files, write_text
@@ -27,13 +28,15 @@ KNOWN = ("gpt2", "llama", "t5")
 TEXT, LENGTHS, STEPS = "The old hotel by the sea was closed for the winter, so we drove on.", (11, 4), 5
 
 
-def runner_for(backbone: LanguageModel, batching: Batching | None = None) -> Runner:
-    batching = batching or batching_of(backbone)
+def runner_for(
+    backbone: LanguageModel, batching: Batching | None = None, batch: Callable[[], Batch] | None = None
+) -> Runner:
+    batching = batching or ("padded" if batch else batching_of(backbone))
     if batching == "paged":
         return PagedRunner(backbone.model)
     is_seq2seq = backbone.config.is_encoder_decoder
-    batch = partial(Seq2SeqBatch, backbone) if is_seq2seq else partial(CausalBatch, backbone, batching != "padded")
-    return PaddedRunner(batch, backbone.placement.device, *[1] * (batching == "alone"))
+    stock = partial(Seq2SeqBatch, backbone) if is_seq2seq else partial(CausalBatch, backbone, batching != "padded")
+    return PaddedRunner(batch or stock, backbone.placement.device, is_alone=batching == "alone")
 
 
 def batching_of(backbone: LanguageModel) -> Batching:

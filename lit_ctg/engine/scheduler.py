@@ -80,8 +80,9 @@ class Scheduler:
             self._engine(request).submit(request)
 
     def _engine(self, request: Request) -> Engine:
-        if (key := (request.model, request.batch)) not in self.engines:
-            self.engines[key] = Engine(request.model, self.batch_size, self.pace, request.batch)
+        is_alone = request.longest > request.model.steady_positions
+        if (key := (request.model, request.batch, is_alone)) not in self.engines:
+            self.engines[key] = Engine(request.model, self.batch_size, self.pace, request.batch, is_alone)
         return self.engines[key]
 
 

@@ -36,6 +36,8 @@ def speed_up(module: nn.Module, linear: Callable[[Tensor, Tensor | None], nn.Mod
 def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **kwargs: Any) -> Any:
     """An engine may pass its own. On a CPU, torch's half-precision attention is slower than converting and back."""
     if paged := kwargs.get("paged_attention"):
+        if (mask is not None and mask.numel() > 1) or kwargs.get("position_bias") is not None:
+            raise ValueError("This model makes a mask or a bias of its own, which paged attention would ignore.")
         return paged(module, query, key, value, kwargs.get("scaling")), None
     if not query.is_cpu or value.dtype.itemsize > 2:
         return sdpa_attention_forward(module, query, key, value, mask, **kwargs)

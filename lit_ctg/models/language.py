@@ -1,5 +1,6 @@
 """A language model that generates text."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -83,6 +84,12 @@ class LanguageModel(Pretrained):
         size = getattr(config, "head_dim", None) or config.hidden_size // heads
         width = size * (getattr(config, "num_key_value_heads", None) or heads)
         return 2 * config.num_hidden_layers * width * self.placement.dtype.itemsize
+
+    @cached_property
+    def steady_positions(self) -> float:
+        """Beyond so many tokens, LongRoPE rotates all of a pass's tokens otherwise, whichever text they belong to."""
+        rope = getattr(self.config.get_text_config(), "rope_parameters", None) or {}
+        return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
 
     @cached_property
     def _own_rules(self) -> tuple[float, set[str]]:

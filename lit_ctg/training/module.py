@@ -42,6 +42,10 @@ class BaseModule(LightningModule, ModelHolder):
         super().__init__()
         self.model_folder: Path | None = None  # where a recipe wants the export
 
+    def keep_arguments(self, given: dict[str, Any]) -> None:
+        super().keep_arguments(given)
+        self.save_hyperparameters(dict(self.hparams))  # so that loggers get them
+
     def check(self) -> dict[str, str]:
         """Refuse bad options before any long work. Returns the revisions of the models that training reads."""
         return {role: model.revision for role, model in self.needed.items()}

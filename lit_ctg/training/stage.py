@@ -102,7 +102,7 @@ class Stage:
     def __init__(self, config: Config, overrides: dict[str, str], recipe_name: str) -> None:
         self.name, self.kind, self.init_from = config["name"], config["run"], config.get("init_from")
         self.cli = _parse(config, overrides)
-        self.config = yaml.safe_load(self.cli.parser.dump(self.cli.config, skip_unset=False))
+        self.config = yaml.safe_load(self.cli.parser.dump(self.cli.config, skip_unset=False, skip_validation=True))
         trainer = self.config["trainer"]
         trainer["default_root_dir"] = trainer["default_root_dir"] or "-".join(
             filter(None, (f"runs/{recipe_name}", agent_run()))

@@ -103,6 +103,15 @@ def test_a_models_generation_config_applies_as_in_transformers(defaults, tmp_pat
     assert texts[0] != texts[1]
 
 
+def test_a_long_text_changes_no_other_ones_rotation(tmp_path, monkeypatch):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4, "rope_theta": 1e4}
+    sizes = families.DENSE | {"original_max_position_embeddings": 13, "rope_parameters": rope}
+    monkeypatch.setitem(families.FAMILIES, "phi3", sizes)
+    monkeypatch.setitem(globals(), "PROMPTS", ["The", "The film was good. " * 5, "A"])
+    controller = Prompting([], families.save("phi3", tmp_path))
+    assert_stock(controller, controller.backbone.load())
+
+
 def test_an_adapters_folder_opens_as_its_merged_model(models, tmp_path):
     torch.manual_seed(0)
     adapter = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False, task_type="CAUSAL_LM")

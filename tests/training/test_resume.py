@@ -140,10 +140,10 @@ def test_two_nodes_under_torchrun_train_as_two_processes_do(fit, tmp_path):
 def test_two_processes_score_each_text_once(fit, tmp_path):
     """Three held-out texts do not divide by two, and the rate is too small to move a weight."""
     options = {"data.eval_texts": 3, "data.batch_size": 1, "trainer.max_epochs": 1, "trainer.limit_train_batches": 1}
-    options |= {"model.tuning.learning_rate": 1e-30, "data.eval_prompts": 3}
+    options |= {"model.tuning.learning_rate": 1e-30, "data.eval_prompts": 3, "model.evaluation.metrics": "[length]"}
     cli(*fit("baselines/fine-tuned", "one", **options))
     assert ranks(2, *fit("baselines/fine-tuned", "two", **options, **{"trainer.devices": 2})) == 0
-    for key in ("val/loss", "val/dist_2"):
+    for key in ("val/loss", "val/length"):
         assert logged(tmp_path / "two", key) == pytest.approx(logged(tmp_path / "one", key))
         assert len(logged(tmp_path / "two", key)) == 1
 

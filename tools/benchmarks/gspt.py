@@ -22,6 +22,7 @@ import lit_ctg
 from lit_ctg.data.pairs import PairData
 from lit_ctg.data.reader import Reader
 from lit_ctg.files import write_json
+from lit_ctg.training.controller import Controller
 from lit_ctg.training.stage import quieten
 from tools.benchmarks.commands import evaluate, fit, generate, write_rows
 
@@ -64,7 +65,10 @@ class Experiments:
         """Each text's figures, kept beside the run."""
         path = checkpoint.parents[1] / f"likelihoods-{self.split}.json"
         if not path.exists():
-            module, data = lit_ctg.load(checkpoint, dtype="bfloat16"), PairData(path=str(self.data), eval_texts=count)
+            module, data = (
+                Controller.load_from_checkpoint(checkpoint).place(dtype="bfloat16"),
+                PairData(path=str(self.data), eval_texts=count),
+            )
             data.serve(module)
             pairs = sorted(
                 (pair for batch in data.held_out(self.split) for pair in batch), key=lambda pair: len(pair.text)

@@ -16,6 +16,7 @@ import torch
 import lit_ctg
 from lit_ctg.data.prompts import read_prompts
 from lit_ctg.methods.scope.data import ScopeData
+from lit_ctg.training.controller import Controller
 from lit_ctg.training.stage import quieten
 from tools.benchmarks import published_scope
 from tools.benchmarks.timing import interleaved, machine, peak_megabytes
@@ -24,7 +25,7 @@ PAIRS, CHANGES = 8, 3  # in each row and round
 
 
 def training(run: Path) -> None:
-    module: Any = lit_ctg.load(run / "checkpoints/last.ckpt", device="cpu")
+    module: Any = Controller.load_from_checkpoint(run)
     data, reader = ScopeData(stored=[str(run / "stages/pairs")]), module.reads_with
     data.reads_with = reader
     batch, supplied = data.gather(range(0, len(data.pairs), len(data.pairs) // PAIRS)[:PAIRS]), []
