@@ -14,8 +14,9 @@ from lit_ctg.engine.pages import PAGE
 from lit_ctg.models.hardware import upload, widened
 
 FEW_QUERIES = 24  # on a CPU, up to so many tokens of one text attend faster one by one than after gathering its pages
+MOST_QUERIES = 256  # in a row of a group
 CPU_WASTE, GPU_WASTE = 48, 4096  # pages of padding that cost as much as one more group
-CPU_PAGES, GPU_PAGES = 2048, 16384  # the most in a group, which bounds its memory
+CPU_PAGES, GPU_PAGES = 2048, 16384  # the most in a group, which bounds its memory. Runs of queries get a quarter
 Queries = tuple[range, list[int]]  # some of a pass's tokens, and their text's pages
 
 
@@ -123,13 +124,13 @@ def _weighted_sums(table: Tensor, bags: tuple[Tensor, Tensor], weights: Tensor) 
 
 
 def _grouped(rows: list[Queries], waste: int, most: int) -> Iterator[list[Queries]]:
-    """Rows of queries with their pages, in groups of a similar size."""
+    """In groups of a similar size. Single queries stay apart from runs of them."""
     group, padding = list[Queries](), 0
     for row in sorted(rows, key=lambda row: (len(row[0]) > 1, len(row[1])), reverse=True):
         if group:
-            queries, pages = map(len, group[0])
+            is_run, pages = len(group[0][0]) > 1, len(group[0][1])
             padding += pages - len(row[1])
-            if padding > waste or len(group) * pages >= most or (queries > 1) != (len(row[0]) > 1):
+            if padding > waste or len(group) * pages >= most // (4 if is_run else 1) or is_run != (len(row[0]) > 1):
                 yield group
                 group, padding = [], 0
         group.append(row)
@@ -159,8 +160,9 @@ class Pass:
             ]
             if piece.is_siblings:
                 positions[queries] = piece.start
-            is_split = device.type == "cpu" and piece.size <= FEW_QUERIES
-            rows += [(range(at, at + 1), piece.pages) for at in queries] if is_split else [(queries, piece.pages)]
+            most = 1 if device.type == "cpu" and piece.size <= FEW_QUERIES else MOST_QUERIES
+            runs = (queries[at : at + most] for at in range(0, piece.size, most))
+            rows += [(run, piece.pages[: places[run[-1]] // PAGE + 1]) for run in runs]
 
         parts: list[Any] = [*extras, positions, *np.divmod(stored, PAGE)]
         parts += [part for side in (copies.keys(), copies.values()) for part in np.divmod(list(side), PAGE)]

@@ -19,7 +19,7 @@ class Pace(NamedTuple):
     patience: float  # steps that a prompt waits for company, where it cannot join a running batch
 
 
-BULK, INTERACTIVE, AT_ONCE = Pace(512, 8192, math.inf), Pace(48, 2048, 2), Pace(math.inf, math.inf, 0)
+BULK, INTERACTIVE, AT_ONCE = Pace(512, 8192, math.inf), Pace(32, 2048, 2), Pace(math.inf, math.inf, 0)
 
 
 class Reading(NamedTuple):

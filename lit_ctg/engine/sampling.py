@@ -63,7 +63,7 @@ def _weights(logits: Tensor, best: Tensor, sampling: Sampling, top_k: int, tempe
         highest = likeliest(scores, top_k)[0].sort(descending=True).values
         floor = highest.gather(1, (sampling.top_k - 1).clamp(0, highest.shape[1] - 1))
         scores.masked_fill_(scores < floor.where(sampling.top_k > 0, -math.inf), -math.inf)
-    return (scores if temperatures == {1} else scores.div_(sampling.temperature.clamp(min=1e-30))).exp_()
+    return (scores if temperatures == {1} else scores.div_(sampling.temperature.clamp(1e-30, 1e30))).exp_()
 
 
 def _sample(weights: Tensor, sampling: Sampling) -> Tensor:

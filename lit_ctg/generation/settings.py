@@ -52,7 +52,7 @@ class Settings(Options):
     """Sample from this many of the likeliest tokens. 0 is all."""
     min_p: float = Field(0.0, ge=0, le=1)
     """Sample only tokens that are at least this share as likely as the likeliest. 0 is off."""
-    repetition_penalty: float | None = Field(None, gt=0, le=100)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     """Above 1, it lowers every token that is in the prompt or the text, as in transformers. Default: the model's."""
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     """Taken from the logit of each token that has been written."""

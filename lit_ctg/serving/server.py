@@ -17,7 +17,8 @@ class _Loading(BaseHTTPRequestHandler):
     timeout = 5
 
     def do_GET(self) -> None:
-        self.rfile.read(min(int(self.headers.get("content-length", 0)), 1 << 20))
+        if (length := self.headers.get("content-length", "")).isdecimal():  # an unread body would reset the connection
+            self.rfile.read(min(int(length), 1 << 20))
         body = error_response(RefusalError("The models are loading. Try again shortly.", 503)).body
         body = b'{"status": "loading", "requests": 0}' if self.path == "/health" else body
         self.send_response(503)

@@ -74,6 +74,7 @@ def finish(engine):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_batched_greedy_text_is_that_of_uncached_transformers(models, name, few_queries, monkeypatch):
     monkeypatch.setattr(attention, "FEW_QUERIES", few_queries)
+    monkeypatch.setattr(attention, "MOST_QUERIES", 5)
     backbone = LocalBackbone(getattr(models, name), placement=EXACT)
     rows = write(backbone, PROMPTS, temperature=0, max_new_tokens=12)
     assert [row.tokens for row in rows] == [stock_greedy(backbone, row.prompt_ids, 12) for row in rows]

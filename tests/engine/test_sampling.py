@@ -71,6 +71,11 @@ def test_extreme_settings_are_greedy(options):
     assert drawn(scores.clone(), [Settings(**options)] * 20) == scores.argmax(dim=1).tolist()
 
 
+def test_a_huge_temperature_draws_any_allowed_token():
+    scores = torch.tensor([[0, 9, -math.inf]]).repeat(50, 1)
+    assert set(drawn(scores, [Settings(temperature=1e300)] * 50)) == {0, 1}
+
+
 def test_a_row_with_no_finite_score_fails_alone():
     scores = torch.tensor([[math.nan, 0], [-math.inf, -math.inf], [-math.inf, 0]])
     assert drawn(scores, [Settings()] * 3) == [FAILED, FAILED, 1]
