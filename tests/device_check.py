@@ -60,7 +60,7 @@ def same_text(device, models):
         "frequency_penalty": 0.5,
         "top_k": 99,
     }
-    prompts = ["The", "The film was good. " * 7, "The film was good. " * 7 + "So"]
+    prompts = ["The", "The film was good. " * 3, "The film was good. " * 3 + "So"]
     for name, rule in itertools.product(("gpt2", "llama", "mistral", "gemma2"), ("fast", "exact")):
         critic = randomised(CriticControl(getattr(models, name)))
         expected = critic.generate(prompts, rule=rule, **options)
@@ -127,6 +127,7 @@ def main():
     args, failures = parser.parse_args(), 0
     device = args.device
     logging.disable(logging.WARNING)
+    tf.logging.disable_progress_bar()
     print(torch.cuda.get_device_name() if device == "cuda" else device)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

@@ -60,7 +60,9 @@ def vllm(environment: Path, model: str, dtype: str) -> Iterator[Write]:
 def vllm_server(environment: Path, model: str, dtype: str) -> Any:
     options = f"--dtype {dtype} --served-model-name model --max-model-len 1024 --distributed-executor-backend uni"
     memory = f"--gpu-memory-utilization 0.1 --kv-cache-memory-bytes {2 << 30}"
-    return _server(environment / "bin/vllm", "serve", model, *options.split(), *memory.split())
+    # What `vllm serve` runs. In the CPU build, that command looks for a package of another name.
+    program = environment / "bin/python", "-m", "vllm.entrypoints.openai.api_server"
+    return _server(*program, "--model", model, *options.split(), *memory.split())
 
 
 @contextmanager
