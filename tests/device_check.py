@@ -67,12 +67,15 @@ def same_text(device, models):
         assert critic.place(device, "float64").generate(prompts, rule=rule, **options) == expected, (name, rule)
 
 
-def few_waits(models):
-    """On CUDA, a step waits for the device once, whatever the batch."""
-    critic = randomised(CriticControl(models.llama)).place("cuda", "bfloat16")
+def few_waits(model):
+    """On CUDA, a step waits for the device once, whatever the batch, also as rows leave."""
+    critic = randomised(CriticControl(model)).place("cuda", "bfloat16")
     for count in (1, 64):
         scheduler, waits = Scheduler(64), []
-        for task in critic.tasks(critic.rows(["The"] * count, min_new_tokens=25, presence_penalty=1, min_p=0.1)):
+        rows = critic.rows(["The"] * count, min_new_tokens=25, presence_penalty=1, min_p=0.1)
+        for at, row in enumerate(rows):
+            row.until = lambda tokens, length=5 + at % 7: len(tokens) == length
+        for task in critic.tasks(rows):
             scheduler.start(task)
         scheduler.step()
         torch.cuda.set_sync_debug_mode("warn")
@@ -136,7 +139,10 @@ def main():
         write_rows(folder / "reviews.jsonl", tiny.reviews(60)), write_rows(folder / "pairs.jsonl", tiny.pairs(40))
         checks = {"the CPU's text": partial(same_text, device, models)}
         if device == "cuda":
-            checks |= {"one wait a step": partial(few_waits, models), "a captured draw": captured}
+            checks |= {
+                f"one wait a step in {name}": partial(few_waits, getattr(models, name)) for name in ("llama", "gemma2")
+            }
+            checks |= {"a captured draw": captured}
         for config, dtype in itertools.product(args.methods, PRECISIONS):
             if not (config.startswith("lingconv") and dtype == "float16"):  # T5 is refused in it
                 checks[f"{config} in {dtype}"] = partial(check, config, dtype, device, models, folder)

@@ -14,7 +14,7 @@ from lit_ctg.engine.requests import Output, Request
 from lit_ctg.engine.runner import hidden_of, side_by_side
 from lit_ctg.models.abilities import decoder_start_id
 from lit_ctg.models.conditioning import Conditioning
-from lit_ctg.models.hardware import widened
+from lit_ctg.models.hardware import upload, widened
 from lit_ctg.models.language import LanguageModel
 from lit_ctg.models.pretrained import positions
 
@@ -50,7 +50,7 @@ class CausalBatch:
         """In a copy that has each of the rows once for each candidate."""
         trial = copy(self)
         trial.cache = deepcopy(self.cache)
-        trial.keep(candidates.new_tensor(rows).repeat_interleave(candidates.shape[1]))
+        trial.keep(upload([rows], candidates.device)[0].repeat_interleave(candidates.shape[1]))
         return side_by_side(trial.step(candidates.flatten(), layers).hidden, layers).view(*candidates.shape, -1)
 
     def inputs(self, ids: Tensor) -> dict[str, Tensor]:

@@ -39,7 +39,7 @@ class BufferedLayer(DynamicLayer):
         if not self.buffers:
             return
         count, length = len(beam_idx), self.get_seq_length()
-        if count > len(self.buffers[0]):
+        if count > len(self.buffers[0]) or not beam_idx.is_cpu:  # finding the rows that move would wait for a GPU
             self.buffers = [buffer[beam_idx] for buffer in self.buffers]
         else:  # copy only the rows that move
             moved = (beam_idx != torch.arange(count, device=beam_idx.device)).nonzero()[:, 0]

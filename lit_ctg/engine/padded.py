@@ -57,7 +57,8 @@ class PaddedRunner:
         place, found = {request: at for at, request in enumerate(requests)}, dict[int, Tensor]()
         for running in self.running:
             if own := {at: place[request] for at, request in enumerate(running.requests) if request in place}:
-                states = running.batch.look_ahead(list(own), candidates[list(own.values())], requests[0].layers)
+                (rows,) = upload([list(own.values())], self.device)
+                states = running.batch.look_ahead(list(own), candidates[rows], requests[0].layers)
                 found |= dict(zip(own.values(), states, strict=True))
         return torch.stack([found[at] for at in range(len(requests))])
 

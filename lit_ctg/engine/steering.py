@@ -45,7 +45,7 @@ class Slots(dict[str, Tensor]):
             held = self.get(name, value[:0])
             if (lacking := max(slots) + 1 - len(held)) > 0:
                 held = self[name] = torch.cat([held, value.new_zeros(max(lacking, len(held)), *value.shape[1:])])
-            held[slots] = value
+            held[torch.tensor(slots).to(held.device, non_blocking=True)] = value
 
 
 class Steering:

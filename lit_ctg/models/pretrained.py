@@ -187,7 +187,7 @@ class Pretrained:
         """Token ids [B, L], and a mask that is true at real tokens."""
         rows = [torch.tensor(sequence, dtype=torch.long) for sequence in sequences]
         ids = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1, padding_side=side)
-        ids = ids.to(self.placement.device)
+        ids = ids.to(self.placement.device, non_blocking=True)
         return ids.masked_fill(ids < 0, self.pad_id), ids >= 0
 
     @cached_property

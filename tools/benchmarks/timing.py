@@ -15,11 +15,12 @@ import torch
 from torch.profiler import profile
 
 
-def interleaved(ways: dict[str, Callable[[], Any]], repeats: int) -> dict[str, float]:
+def interleaved(ways: dict[str, Callable[[], Any]], repeats: int, pause: float = 0) -> dict[str, float]:
     """The median seconds of each way. They take turns, so that a drifting machine favours none."""
     seconds: dict[str, list[float]] = {name: [] for name in ways}
     for _ in range(repeats):
         for name, way in ways.items():
+            time.sleep(pause)
             start = time.perf_counter()
             way()
             seconds[name].append(time.perf_counter() - start)

@@ -48,7 +48,7 @@ class Bench:
         return " ".join([word for text in self.random.sample(self.texts, 40) for word in text][:count])
 
     def compare(self, ways: dict[str, Any], tokens: int, repeats: int) -> None:
-        seconds = interleaved(ways, repeats)
+        seconds = interleaved(ways, repeats, pause=1)  # an engine's threads spin for a while after its work
         for name, own in seconds.items():
             print(f"  {name}: {tokens / own:.1f} tokens a second; steered is {own / seconds['steered']:.2f} times that")
 
@@ -59,7 +59,7 @@ class Bench:
             "our plain": partial(self.critic.generate, **SAMPLING, strength=0),
             "vLLM": self.stack.enter_context(rivals.vllm(self.args.vllm, *self.model)),
         }
-        for count, repeats in ((self.args.prompts, self.args.repeats), (1, 3 * self.args.repeats)):
+        for count, repeats in ((self.args.prompts, self.args.repeats), (1, 15)):
             if count == 1:
                 ways["llama.cpp"] = self.stack.enter_context(rivals.llama_cpp(self.args.llama_server, *self.model))
             for way in ways.values():
