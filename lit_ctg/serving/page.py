@@ -20,10 +20,10 @@ from lit_ctg.serving.orders import Order
 from lit_ctg.serving.worker import Worker
 
 ENDED = "[The model ended the text at once. Try another seed or prompt.]"
-# Gradio breaks marked text anywhere, and in dark mode writes it in white on the marks' light colours.
+# Gradio breaks marked text anywhere, and in dark mode may write it in white on the marks' light colours.
 CSS = """
 .textfield, .textfield * { word-break: normal !important; overflow-wrap: break-word; }
-.textfield .hl .text, .textfield .highlighted, .textfield .highlighted * { color: #111 !important; }
+.token.highlighted, .legend-item { color: black !important; }
 """
 
 

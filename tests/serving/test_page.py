@@ -9,6 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import lit_ctg
 from lit_ctg.methods.critic.generator import Critic
+from lit_ctg.methods.critic.page import whole_words
 from tests.serving.conftest import serving, stepwise, wait_for
 
 CONFIGS = {
@@ -224,3 +225,8 @@ def test_the_page_works_again_after_going_offline_and_after_a_restart(page, load
         other.wait_for_timeout(4000)
         writes("Three")
         other.close()
+
+
+def test_a_word_of_several_tokens_has_one_colour():
+    values = [("Munch", 0.1), ("kin", 0.9), (",", 0.5), (" caf", 0.2), ("é", 0.3), (" 你", 0.4), ("好", 0.6)]
+    assert whole_words(values) == [("Munchkin", 0.9), (",", 0.5), (" café", 0.3), (" 你", 0.4), ("好", 0.6)]

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator
 from functools import partial
 from typing import Any
+from unicodedata import east_asian_width
 
 import gradio as gr
 
@@ -11,7 +12,7 @@ from lit_ctg.methods.critic.networks import LinearCritic
 from lit_ctg.serving.page import Actions, explained, growing, heading, sampling, side_by_side, text_at
 from lit_ctg.serving.worker import Worker
 
-BANDS = {"low": "#f4a582", "middling": "#e8e8e8", "high": "#92c5de"}
+BANDS = {"low": "red", "middling": "yellow", "high": "blue"}  # Gradio makes any colour but its own half transparent
 
 
 def tabs(worker: Worker, critics: dict[str, Any]) -> None:
@@ -45,7 +46,7 @@ def _tab(worker: Worker, critics: dict[str, Any]) -> None:
         critic, (text, prompt, topic) = critics[name], written
         with explained():
             values = await worker.call(partial(critic.values, text, prompt, topic if critic.topics else None, True))
-        yield [(token, list(BANDS)[min(2, int(3 * value))]) for token, value in values]
+        yield [(token, list(BANDS)[min(2, int(3 * value))]) for token, value in whole_words(values)]
 
     heading(critics)
     prompt = gr.Textbox("The hotel was", label="Prompt")
@@ -57,7 +58,7 @@ def _tab(worker: Worker, critics: dict[str, Any]) -> None:
     button, texts = actions.buttons(), side_by_side()
     valued = gr.Radio(list(critics), value=next(iter(critics)), label="Colour by", visible=bool(others))
     colours = gr.HighlightedText(
-        label="The critic's value after each token",
+        label="The critic's value after each word",
         color_map=BANDS,
         show_legend=True,
         show_inline_category=False,
@@ -67,3 +68,13 @@ def _tab(worker: Worker, critics: dict[str, Any]) -> None:
     triggers = [button.click, prompt.submit, topic_box.submit]
     actions.on(triggers, write, [prompt, topic_box, *length, *sliders], [*texts, written])
     Actions().on([written.change, valued.change], colour, [valued, written], [colours])
+
+
+def whole_words(values: list[tuple[str, float]]) -> list[tuple[str, float]]:
+    """A word of several tokens takes the value after its last. Scripts that are written with no spaces keep theirs."""
+    words: list[tuple[str, float]] = []
+    for token, value in values:
+        last = words[-1][0][-1:] if words else ""
+        goes_on = last.isalnum() and token[:1].isalnum() and east_asian_width(last) != "W"
+        words.append((words.pop()[0] + token if goes_on else token, value))
+    return words
