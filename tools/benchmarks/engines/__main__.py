@@ -59,7 +59,7 @@ class Bench:
             "our plain": partial(self.critic.generate, **SAMPLING, strength=0),
             "vLLM": self.stack.enter_context(rivals.vllm(self.args.vllm, *self.model)),
         }
-        for count, repeats in ((self.args.prompts, self.args.repeats), (1, 15)):
+        for count, repeats in ((self.args.prompts, self.args.repeats), (1, 5 * self.args.repeats)):
             if count == 1:
                 ways["llama.cpp"] = self.stack.enter_context(rivals.llama_cpp(self.args.llama_server, *self.model))
             for way in ways.values():
