@@ -3,19 +3,14 @@
 Each function imports what it needs when it is called, so that `--help` never waits for torch.
 """
 
-from __future__ import annotations
-
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lit_ctg.errors import UserError
+lazy from lit_ctg.generation.generator import TextGenerator
 
-if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
-
-    from lit_ctg.generation.generator import TextGenerator
-
-    Paths = str | Path | Sequence[str | Path]
+type Paths = str | Path | Sequence[str | Path]
 
 __all__ = ["UserError", "evaluate", "export", "fit", "load"]
 

@@ -1,14 +1,12 @@
 """The one checkpoint format: a Lightning checkpoint of plain data, with a `lit_ctg` header."""
 
-from __future__ import annotations
-
 import inspect
 import json
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, get_type_hints
 
 import torch
 from pydantic import BaseModel, TypeAdapter, ValidationError
@@ -24,8 +22,6 @@ from lit_ctg.options import explain
 from lit_ctg.plugins import STORED
 
 FORMAT = 1
-Module = TypeVar("Module", bound=ModelHolder)
-Generator = TypeVar("Generator", bound=TextGenerator[Any])
 
 
 class Header(BaseModel):
@@ -81,7 +77,7 @@ def class_of(checkpoint: dict[str, Any]) -> Any:
     return ModelHolder.registry[class_path]
 
 
-def build(module_class: type[Module], stored: dict[str, Any], given: dict[str, Any]) -> Module:
+def build[Module: ModelHolder](module_class: type[Module], stored: dict[str, Any], given: dict[str, Any]) -> Module:
     """Plain data becomes option groups by type, never by a name in the data."""
     hints: dict[str, Any] = {}
     for parent in reversed(module_class.__mro__):
@@ -113,7 +109,7 @@ def relocated(path: str | Path) -> dict[str, Any]:
     return checkpoint | {"hyper_parameters": json.loads(options)}
 
 
-def opened(kind: type[Module], checkpoint: dict[str, Any], options: dict[str, Any]) -> Module:
+def opened[Module: ModelHolder](kind: type[Module], checkpoint: dict[str, Any], options: dict[str, Any]) -> Module:
     if "evaluation" in checkpoint["hyper_parameters"]:  # it can name an endpoint, a key and files to read
         checkpoint["hyper_parameters"]["evaluation"] = {}
     with pinned(pins_of(checkpoint)):
@@ -141,7 +137,9 @@ def load_generator(paths: Sequence[str | Path], **options: Any) -> TextGenerator
     return generator.eval()
 
 
-def load_as(kind: type[Generator], path: str | Path, device: str, dtype: str, **options: Any) -> Generator:
+def load_as[Generator: TextGenerator[Any]](
+    kind: type[Generator], path: str | Path, device: str, dtype: str, **options: Any
+) -> Generator:
     """A checkpoint that must be of this kind."""
     if not isinstance(generator := load_generator([path], **options), kind):
         wanted = next(module for module, own in plugins.GENERATORS.items() if own == kind.class_path())

@@ -13,6 +13,8 @@ from typing import Any
 import xxhash
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
+lazy from safetensors import SafetensorError
+lazy from safetensors.torch import save_file
 
 from lit_ctg.errors import UserError
 
@@ -56,8 +58,6 @@ def exclusive(lock: Path, refusal: str) -> Iterator[None]:
 
 
 def write_tensors(path: Path, tensors: dict[str, Any]) -> None:
-    from safetensors import SafetensorError
-    from safetensors.torch import save_file
 
     with atomic(path) as draft:
         try:

@@ -1,21 +1,22 @@
 # Sourced by the other scripts here.
 
-# Makes the virtual environment $1, with torch in it.
+# Makes the virtual environment $1, with a CPU build of torch where that is all it needs.
 with_torch() {
     local pip="$1/bin/pip" python="${PYTHON:-python3}"
-    "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || {
-        echo "lit_ctg needs Python 3.11 or newer. Name one with PYTHON=/path/to/python." >&2
+    "$python" -c 'import sys; sys.exit(sys.version_info < (3, 15))' || {
+        echo "lit_ctg needs Python 3.15 or newer. Name one with PYTHON=/path/to/python." >&2
         exit 1
     }
     [ -x "$pip" ] || "$python" -m venv "$1"
-    # On Linux, PyPI's torch brings several GB of CUDA libraries. With no GPU, look for a CPU build first:
-    # wherever pip already looks, and then on PyTorch's own index.
+    "$1/bin/python" -c 'import sys; sys.exit(sys.version_info < (3, 15))' || {
+        echo "$1 has an older Python than 3.15. Delete that folder, and run this again." >&2
+        exit 1
+    }
+    # On Linux, PyPI's torch brings several GB of CUDA libraries. With no GPU, try PyTorch's own CPU build first.
     if ! "$pip" show --quiet torch 2>/dev/null && [ "$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then
-        "$pip" install --quiet 'torch==2.13.0+cpu' 2>/dev/null ||
-            "$pip" install --quiet --retries 1 --index-url https://download.pytorch.org/whl/cpu 'torch==2.13.0' ||
+        "$pip" install --quiet --retries 0 --index-url https://download.pytorch.org/whl/cpu 'torch>=2.16' 2>/dev/null ||
             echo "No CPU build of torch could be had, so the usual one is installed."
     fi
-    "$pip" install --quiet 'torch==2.13.0'
 }
 
 # Installs the project into .venv, with the extras in $1.

@@ -8,6 +8,9 @@ from lit_ctg.cli.options import Parser, import_plugins, typed
 from lit_ctg.data.source import Reading
 from lit_ctg.evaluation.options import HEADLINE, Evaluation, check_report_folder
 from lit_ctg.terminal import as_text, printable
+lazy from lit_ctg.evaluation import tables
+lazy from lit_ctg.evaluation.run import evaluate
+lazy from lit_ctg.models.hardware import Placement
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +47,6 @@ def main(command: str, argv: list[str]) -> None:
     check_report_folder(args.output)
 
     load_libraries()
-    from lit_ctg.evaluation import tables
-    from lit_ctg.evaluation.run import evaluate
-    from lit_ctg.models.hardware import Placement
 
     placement = Placement.named(args.device, args.dtype)
     found = evaluate(args.input, args.output, options, reading, placement, args.baseline, args.group_by, args.ratings)

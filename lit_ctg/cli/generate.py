@@ -1,13 +1,11 @@
 """Write text with a trained checkpoint, or with a baseline that needs no training."""
 
-from __future__ import annotations
-
 import logging
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import lit_ctg
 from lit_ctg import plugins
@@ -17,11 +15,13 @@ from lit_ctg.data.source import Reading
 from lit_ctg.errors import UserError
 from lit_ctg.generation.settings import ApiSettings, MixSettings, Settings
 from lit_ctg.terminal import printable
-
-if TYPE_CHECKING:
-    from lit_ctg.generation.generator import TextGenerator
-    from lit_ctg.generation.prompts import Prompt
-    from lit_ctg.generation.rows import Row
+lazy from lit_ctg.data.prompts import read_prompts
+lazy from lit_ctg.generation.generator import TextGenerator
+lazy from lit_ctg.generation.outputs import refuse_existing
+lazy from lit_ctg.generation.prompts import Prompt, as_prompts
+lazy from lit_ctg.generation.rows import Row
+lazy from lit_ctg.training.recipe import Recipe
+lazy from lit_ctg.training.run import final_stage
 
 log = logging.getLogger(__name__)
 
@@ -75,11 +75,9 @@ def prompts_of(args: Namespace) -> list[Prompt]:
     reading = Reading.checked(**typed(args, Reading.model_fields))
     if args.limit is not None and args.limit < 1:
         raise UserError("--limit must be 1 or more.")
-    from lit_ctg.generation.prompts import as_prompts
 
     if args.input is None:
         return as_prompts(args.prompt, args.control)[: args.limit]
-    from lit_ctg.data.prompts import read_prompts
 
     return read_prompts(args.input, reading, args.split, args.control)[: args.limit]
 
@@ -88,8 +86,6 @@ def controller_of(args: Namespace) -> TextGenerator[Any]:
     load_libraries("lit_ctg.checkpoints" if args.ckpt_path else "lit_ctg.training.stage")
     if args.ckpt_path:
         return lit_ctg.load(args.ckpt_path, device=args.device, dtype=args.dtype, **typed(args, ["backbone"]))
-    from lit_ctg.training.recipe import Recipe
-    from lit_ctg.training.run import final_stage
 
     given = {f"model.{name}": value for name, value in typed(args, ["backbone"]).items()}
     stage = final_stage(Recipe.read(args.config, given), None)
@@ -105,8 +101,6 @@ def main(command: str, argv: list[str]) -> None:
     if args.resume and not args.output:
         raise UserError("--resume needs the --output to go on from.")
     if args.output:
-        from lit_ctg.generation.outputs import refuse_existing
-
         refuse_existing(args.output, args.resume)
     prompts = prompts_of(args)
     controller = controller_of(args)

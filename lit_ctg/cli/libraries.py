@@ -4,15 +4,15 @@ import gc
 from functools import cache
 from importlib import import_module
 
+lazy from lit_ctg.models.cores import sharing
+lazy from lit_ctg.models.pretrained import hide_loading_bars
+
 
 @cache
 def load_libraries(*modules: str) -> None:
     """They make a million objects that live for good. Searching those for garbage would cost seconds."""
     gc.disable()
     try:
-        from lit_ctg.models.cores import sharing
-        from lit_ctg.models.pretrained import hide_loading_bars
-
         for module in modules:
             import_module(module)
         sharing.start()

@@ -9,6 +9,7 @@ from importlib import import_module
 from lit_ctg import plugins
 from lit_ctg.errors import UserError, unknown
 from lit_ctg.terminal import PrintableFormatter, printable
+lazy from lit_ctg.files import explained
 
 # Each command's module, which is imported only when it runs.
 COMMANDS = {
@@ -64,8 +65,6 @@ def main(args: list[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise SystemExit(141) from None
     except (UserError, OSError) as error:
-        from lit_ctg.files import explained
-
         cause = f"{error.filename or 'A file'}: {explained(error)}" if isinstance(error, OSError) else str(error)
         print(f"error: {printable(cause)}", file=sys.stderr)
         raise SystemExit(2) from None

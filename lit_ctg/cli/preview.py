@@ -8,6 +8,10 @@ from lit_ctg.cli.options import Parser, typed
 from lit_ctg.data.source import Reading
 from lit_ctg.errors import UserError
 from lit_ctg.terminal import printable
+lazy from lit_ctg.data.prompts import PROMPT_ROLES
+lazy from lit_ctg.data.reader import Reader
+lazy from lit_ctg.data.splits import SPLITS, Splitter
+lazy from lit_ctg.generation.prompts import as_prompts
 
 SHOWN_LABELS = 20
 
@@ -26,10 +30,6 @@ def main(command: str, argv: list[str]) -> None:
 
 
 def summarise(path: str, reading: Reading, shown: int) -> dict[str, Any]:
-    from lit_ctg.data.prompts import PROMPT_ROLES
-    from lit_ctg.data.reader import Reader
-    from lit_ctg.data.splits import SPLITS, Splitter
-    from lit_ctg.generation.prompts import as_prompts
 
     reader = Reader(path, reading)
     splitter, labels, gaps = Splitter(reader), Counter[str](), Counter[str]()

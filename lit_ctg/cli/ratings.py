@@ -7,6 +7,8 @@ from lit_ctg.cli.options import typed
 from lit_ctg.data.source import Reading
 from lit_ctg.errors import UserError
 from lit_ctg.files import write_text
+lazy from lit_ctg.evaluation.ratings import blinded_sheet
+lazy from lit_ctg.evaluation.systems import read_systems
 
 
 def main(command: str, argv: list[str]) -> None:
@@ -22,9 +24,6 @@ def main(command: str, argv: list[str]) -> None:
         raise UserError(f"{args.output} exists, and may hold ratings. Choose another --output.")
     if args.prompts < 1:
         raise UserError("--prompts must be 1 or more.")
-
-    from lit_ctg.evaluation.ratings import blinded_sheet
-    from lit_ctg.evaluation.systems import read_systems
 
     systems = read_systems(args.input, Reading.checked(**typed(args, Reading.model_fields)))
     write_text(args.output, blinded_sheet(systems, args.questions, args.prompts, args.seed))

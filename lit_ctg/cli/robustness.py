@@ -11,6 +11,11 @@ from lit_ctg.errors import UserError
 from lit_ctg.evaluation.options import Evaluation, check_report_folder
 from lit_ctg.evaluation.perturbations import noisy, short
 from lit_ctg.terminal import as_text, printable
+lazy from lit_ctg.data.prompts import read_prompts
+lazy from lit_ctg.evaluation import tables
+lazy from lit_ctg.evaluation.comparison import compare, metrics_for
+lazy from lit_ctg.evaluation.report import write_report
+lazy from lit_ctg.evaluation.systems import System, read_systems
 
 METRICS = ["rouge_1", "rouge_2", "rouge_l", "bleu", "perplexity", "dist_2"]
 
@@ -29,11 +34,6 @@ def main(command: str, argv: list[str]) -> None:
     check_report_folder(args.output / "report")
 
     load_libraries()
-    from lit_ctg.data.prompts import read_prompts
-    from lit_ctg.evaluation import tables
-    from lit_ctg.evaluation.comparison import compare, metrics_for
-    from lit_ctg.evaluation.report import write_report
-    from lit_ctg.evaluation.systems import System, read_systems
 
     clean = generate.prompts_of(args)
     if not all(isinstance(prompt.content, str) and prompt.columns.get("reference") for prompt in clean):

@@ -11,6 +11,10 @@ from lit_ctg.cli.libraries import load_libraries
 from lit_ctg.cli.options import Parser, import_plugins, typed
 from lit_ctg.errors import UserError, require
 from lit_ctg.serving.limits import Limits
+lazy from lit_ctg.serving.app import build_app
+lazy from lit_ctg.serving.guard import is_loopback
+lazy from lit_ctg.serving.server import Server, loading
+lazy from lit_ctg.serving.worker import Worker
 
 log = logging.getLogger(__name__)
 KEY_VARIABLE, SHORTEST_KEY = "LIT_CTG_KEY", 16
@@ -40,9 +44,6 @@ def main(command: str, argv: list[str]) -> None:
     limits, key = Limits.checked(**typed(args, Limits.model_fields)), os.environ.get(KEY_VARIABLE)
     require("fastapi", "serve"), require("uvicorn", "serve")
 
-    from lit_ctg.serving.guard import is_loopback
-    from lit_ctg.serving.server import Server, loading
-
     if (key or not is_loopback(args.host)) and len(key or "") < SHORTEST_KEY:
         raise UserError(
             f"Put a secret of {SHORTEST_KEY} or more characters in {KEY_VARIABLE}. Only loopback needs none."
@@ -62,8 +63,6 @@ def main(command: str, argv: list[str]) -> None:
         with loading(listener):
             require("gradio", "serve"), require("prometheus_client", "serve")
             load_libraries("lit_ctg.serving.app")
-            from lit_ctg.serving.app import build_app
-            from lit_ctg.serving.worker import Worker
 
             def load() -> None:
                 for name, path in zip(names, args.ckpt_path, strict=True):

@@ -9,6 +9,8 @@ from lit_ctg.cli.train import split_overrides
 from lit_ctg.errors import UserError, require
 from lit_ctg.sweeps.space import Space
 from lit_ctg.terminal import printable
+lazy from lit_ctg.sweeps.results import write_results
+lazy from lit_ctg.sweeps.workers import Sweep
 
 
 def main(command: str, argv: list[str]) -> None:
@@ -27,8 +29,6 @@ def main(command: str, argv: list[str]) -> None:
         require(package, "sweep")
 
     load_libraries()
-    from lit_ctg.sweeps.results import write_results
-    from lit_ctg.sweeps.workers import Sweep
 
     root = args.output or overrides.pop("trainer.default_root_dir", None) or f"runs/sweep-{Path(args.config).stem}"
     sweep = Sweep(

@@ -5,6 +5,7 @@ from lit_ctg.cli.main import COMMANDS
 from lit_ctg.cli.options import Parser, import_plugins
 from lit_ctg.errors import UserError
 from lit_ctg.training.recipe import SECTIONS, Recipe
+lazy from lit_ctg.training import dashboards, fetching, run, stage
 
 OVERRIDES = """Any value of the config can be set too: --data.path FILE, --model.backbone NAME,
 --trainer.default_root_dir RUN, --trainer.devices 2, --checkpoint.every_n_train_steps N, --seed_everything N.
@@ -48,7 +49,6 @@ def main(command: str, args: list[str]) -> None:
     import_plugins(own)
 
     load_libraries("lit_ctg.training.stage")
-    from lit_ctg.training import dashboards, fetching, run, stage
 
     if asks_help:
         stage.print_help(recipe, asks_help)

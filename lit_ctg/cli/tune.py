@@ -9,6 +9,10 @@ from lit_ctg.errors import UserError
 from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.files import write_json
 from lit_ctg.terminal import as_text
+lazy from lit_ctg import checkpoints
+lazy from lit_ctg.evaluation import tables, tuning
+lazy from lit_ctg.evaluation.comparison import compare, metrics_for
+lazy from lit_ctg.evaluation.systems import System, read_systems
 
 STRENGTHS = [0.25, 0.5, 0.75, 1, 1.5, 2]
 
@@ -37,10 +41,6 @@ def main(command: str, argv: list[str]) -> None:
         raise UserError("--save needs a new file's name, and one --ckpt_path to copy.")
 
     load_libraries()
-    from lit_ctg import checkpoints
-    from lit_ctg.evaluation import tables, tuning
-    from lit_ctg.evaluation.comparison import compare, metrics_for
-    from lit_ctg.evaluation.systems import System, read_systems
 
     evaluation = Evaluation.checked(**typed(args, Evaluation.model_fields), metrics=[args.objective, *tuning.GUARDS])
     prompts = generate.prompts_of(args)

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 import torch.distributed as dist
@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from lit_ctg.errors import UserError
 
-Batch = TypeVar("Batch")
 Rows = NDArray[np.intp]
 GROUP_BATCHES = 50  # lengths are sorted within so many batches: little padding, yet new batches in each epoch
 
@@ -25,7 +24,7 @@ def rank_and_world() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
 
 
-class TrainingBatches(Generic[Batch]):
+class TrainingBatches[Batch]:
     """Shuffled batches, grouped by length where `lengths` is given.
 
     The nth batch is a function of the seed and n, so the only state is how many were served. That
@@ -77,7 +76,7 @@ class TrainingBatches(Generic[Batch]):
         self.served = state["served"]
 
 
-class EvaluationBatches(Generic[Batch]):
+class EvaluationBatches[Batch]:
     """Each item exactly once, over all processes. To keep them in step, a process's last batch may be empty."""
 
     def __init__(self, items: Sequence[Any], collate: Callable[[Sequence[Any]], Batch], batch_size: int) -> None:

@@ -54,7 +54,7 @@ class Reading(Options):
         return [name for option, name in self if option.endswith("_column") and name]
 
     @model_validator(mode="after")
-    def _shares_fit(self) -> "Reading":
+    def _shares_fit(self) -> Reading:
         if self.validation_percent + self.test_percent > 100:
             raise ValueError("validation_percent and test_percent add up to more than 100. Lower one.")
         return self

@@ -51,7 +51,7 @@ class Pages:
         pages, length = [ROOT], 0
         while length == PAGE * (len(pages) - 1) and (wanted := ids[length : length + PAGE]):
             alike = (page for page in self.children[pages[-1]] if self.tokens[page][:1] == wanted[:1])
-            shared = {page: sum(takewhile(bool, map(eq, self.tokens[page], wanted))) for page in alike}
+            shared = {page: sum(takewhile(bool, map(eq, self.tokens[page], wanted, strict=False))) for page in alike}
             if not shared:
                 break
             pages.append(max(shared, key=lambda page: (shared[page], len(self.children[page]))))

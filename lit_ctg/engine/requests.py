@@ -1,7 +1,5 @@
 """What an engine is asked to generate, and what it fills in."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple, Protocol

@@ -30,7 +30,7 @@ class Sampling(NamedTuple):
     top_p: Tensor
     min_p: Tensor
 
-    def select(self, rows: slice | Tensor) -> "Sampling":
+    def select(self, rows: slice | Tensor) -> Sampling:
         return Sampling(*(part[rows] for part in self))
 
 

@@ -1,20 +1,18 @@
 """The one scheduler. It passes pipelines' requests to their models' engines, so that they share batches."""
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from lit_ctg.engine.local import Engine
 from lit_ctg.engine.requests import Request
 from lit_ctg.engine.runner import BULK, Pace
 from lit_ctg.models.hardware import inference
 
-Value = TypeVar("Value")
-Text = TypeVar("Text", bound=Request)
 # It yields requests, and goes on once they have all finished. To yield none only lets other work have a turn.
-Pipeline = Generator[Sequence[Request], None, Value]
+type Pipeline[Value] = Generator[Sequence[Request], None, Value]
 
 
-class Task(Generic[Text]):
+class Task[Text: Request]:
     """A pipeline, and the rows that it fills in. A row is done once it has a finish reason."""
 
     def __init__(self, rows: Sequence[Text], pipeline: Pipeline[Any]) -> None:
@@ -86,7 +84,7 @@ class Scheduler:
         return self.engines[key]
 
 
-def run(tasks: Iterable[Task[Text]], batch_size: int) -> Iterator[Text]:
+def run[Text: Request](tasks: Iterable[Task[Text]], batch_size: int) -> Iterator[Text]:
     """Yield each row whenever it grows or finishes. A task starts when the batch has room for it."""
     scheduler, load = Scheduler(batch_size), 0
     for task in tasks:
@@ -100,7 +98,7 @@ def run(tasks: Iterable[Task[Text]], batch_size: int) -> Iterator[Text]:
         yield from scheduler.step()
 
 
-def complete(pipeline: Pipeline[Value], batch_size: int) -> Value:
+def complete[Value](pipeline: Pipeline[Value], batch_size: int) -> Value:
     """Run one pipeline to its end, and return what it returns."""
     outcome: list[Value] = []
 

@@ -21,7 +21,7 @@ class Estimate(NamedTuple):
     high: float | None = None
 
     @classmethod
-    def of(cls, *numbers: float) -> "Estimate":
+    def of(cls, *numbers: float) -> Estimate:
         return cls(*(float(number) if math.isfinite(number) else None for number in numbers))
 
 
@@ -37,7 +37,7 @@ class Sample:
         flat = [stats for texts in self.by_prompt.values() for stats in texts]
         self.stats: Any = np.stack(flat) if len(set(map(len, flat))) == 1 else np.fromiter(flat, object, len(flat))
 
-    def only(self, prompts: set[Hashable]) -> "Sample":
+    def only(self, prompts: set[Hashable]) -> Sample:
         return Sample([(key, stats) for key in prompts for stats in self.by_prompt[key]])
 
     def drawn(self, counts: NDArray[np.intp]) -> Any:

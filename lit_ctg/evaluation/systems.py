@@ -83,7 +83,7 @@ def _result(position: int, record: Record, renamed: dict[str, str]) -> Result:
     values = record.values
     try:
         strength = float(values["strength"]) if as_text(values.get("strength")) else None
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise UserError(f"{record.place}: the strength {values['strength']!r:.40} is not a number. Mend it.") from None
     prompt = values.get("messages") or values.get("prompt") or values.get("source") or ""
     if not (isinstance(prompt, str) or is_conversation(prompt)):

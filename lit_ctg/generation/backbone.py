@@ -20,7 +20,7 @@ Encode = Callable[[Prompt, Any, float], list[int]]  # a prompt's ids at a streng
 
 
 class LocalBackbone(LanguageModel):
-    def borrowing(self, model: Any) -> "LocalBackbone":
+    def borrowing(self, model: Any) -> LocalBackbone:
         """This backbone, around a copy of it that the user has loaded."""
         own, given = self.config.get_text_config(), model.config.get_text_config()
         for key in ("model_type", "vocab_size", "hidden_size", "num_hidden_layers"):

@@ -181,7 +181,7 @@ class Endpoint:
             except openai.APIStatusError as error:
                 if reply := self._after_error(error.status_code, error.body, question, body):
                     return reply
-            except (AttributeError, LookupError, TypeError, ValueError):
+            except AttributeError, LookupError, TypeError, ValueError:
                 return failure(f"The endpoint's reply is not in OpenAI's format. Check --{self.prefix}url.")
 
     def _after_error(self, status: int, error: Any, question: Question, body: dict[str, Any]) -> Reply | None:

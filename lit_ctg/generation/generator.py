@@ -1,13 +1,11 @@
 """The base of everything that generates text. It is what `lit_ctg.load` returns, and knows nothing of training."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, cast
 
 from pydantic_core import to_jsonable_python
 
@@ -27,11 +25,10 @@ from lit_ctg.generation.thinking import think
 from lit_ctg.models.holder import ModelHolder
 from lit_ctg.scoring.rewards import Reward
 
-Own = TypeVar("Own", bound=Settings)  # a method's options
 Prompts = str | Iterable[PromptLike | Prompt]
 
 
-class TextGenerator(ModelHolder, Generic[Own]):
+class TextGenerator[Own: Settings](ModelHolder):  # Own is the class of a method's options
     """A method overrides `steering` to change each token's logits, or `pipeline` to work on whole texts."""
 
     reward: Reward | None = None  # what it was trained against, for the `training_scorer` metric

@@ -1,7 +1,5 @@
 """The JSON Lines file that `generate` writes, with its settings beside it."""
 
-from __future__ import annotations
-
 import json
 import logging
 import time
@@ -9,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tqdm import tqdm
 
@@ -18,9 +16,7 @@ from lit_ctg.files import atomic, cache_folder, digest, exclusive, write_json
 from lit_ctg.generation.prompts import Result
 from lit_ctg.generation.settings import OPERATIONAL
 from lit_ctg.migrations import has_other_columns
-
-if TYPE_CHECKING:  # a command checks its output's name before it imports torch
-    from lit_ctg.generation.rows import Row
+lazy from lit_ctg.generation.rows import Row  # a command checks its output's name before it imports torch
 
 MAY_DIFFER = (
     "batch_size",
@@ -144,7 +140,7 @@ class OutputFile:
                     values = json.loads(line)
                     key = _key(values["id"], values["sample"], values["strength"])
                     columns = json.loads(_line(dict(self.rows[key].prompt.columns)))
-                except (ValueError, KeyError, TypeError):
+                except ValueError, KeyError, TypeError:
                     raise UserError(f"{self.path}, line {number} is not a row of this job. Delete that line.") from None
                 if has_other_columns(old, values, columns):
                     raise self._other_input()

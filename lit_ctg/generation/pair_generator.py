@@ -10,9 +10,10 @@ from torch import Tensor
 from lit_ctg.errors import UserError
 from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.generation.backbone import LocalBackbone, Snapshot
-from lit_ctg.generation.generator import Own, TextGenerator
+from lit_ctg.generation.generator import TextGenerator
 from lit_ctg.generation.prompts import Prompt, check_unicode
 from lit_ctg.generation.rows import Row
+from lit_ctg.generation.settings import Settings
 from lit_ctg.models.holder import derived
 from lit_ctg.models.likelihood import token_nats
 from lit_ctg.models.tuned import trainable
@@ -44,7 +45,7 @@ class Scored(NamedTuple):
         return torch.stack([part.sum() for part in token_nats(self.logits, self.targets).split(self.counts)])
 
 
-class PairGenerator(TextGenerator[Own]):
+class PairGenerator[Own: Settings](TextGenerator[Own]):
     """A causal model reads `E prompt E text E`. An encoder-decoder reads the prompt and writes the text."""
 
     separator = "\n"

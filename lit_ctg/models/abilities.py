@@ -29,7 +29,7 @@ class Thinking(NamedTuple):
     interrupts: list[int]
 
     @classmethod
-    def of(cls, tokenizer: Any) -> "Thinking | None":
+    def of(cls, tokenizer: Any) -> Thinking | None:
         added = tokenizer.get_added_vocab()
         for opens, closes, before in THINKING:
             if opens in added:

@@ -19,7 +19,7 @@ class Conditioning(NamedTuple):
                 cache.update(keys, values, layer)
         return cache
 
-    def select(self, index: Tensor | list[int]) -> "Conditioning":
+    def select(self, index: Tensor | list[int]) -> Conditioning:
         return Conditioning(*(part[index] for part in self))
 
     def mask(self, is_real: Tensor) -> Tensor:

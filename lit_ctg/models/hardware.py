@@ -21,7 +21,7 @@ class Placement:
     dtype: torch.dtype = torch.float32
 
     @classmethod
-    def named(cls, device: str = "auto", dtype: str = "float32") -> "Placement":
+    def named(cls, device: str = "auto", dtype: str = "float32") -> Placement:
         if dtype not in DTYPES:
             raise unknown("dtype", dtype, DTYPES)
         device = default_device() if device == "auto" else device

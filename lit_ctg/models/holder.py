@@ -1,13 +1,11 @@
 """The base of what a checkpoint opens as: trained weights, beside the frozen models that they belong to."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import nn
@@ -15,9 +13,6 @@ from torch import nn
 from lit_ctg.errors import UserError
 from lit_ctg.models.hardware import Placement
 from lit_ctg.models.pretrained import Pretrained
-
-Value = TypeVar("Value")
-Frozen = TypeVar("Frozen", bound=Pretrained)
 
 
 class Pin(NamedTuple):
@@ -38,7 +33,7 @@ def pinned(pins: dict[str, Pin]) -> Iterator[None]:
         _pins.reset(token)
 
 
-class derived(cached_property[Value]):
+class derived[Value](cached_property[Value]):
     """A cached property that is dropped whenever the module's weights or placement change."""
 
 
@@ -74,7 +69,7 @@ class ModelHolder(nn.Module):
         for name in [name for name in vars(self) if isinstance(getattr(type(self), name, None), derived)]:
             del vars(self)[name]
 
-    def pretrained(self, role: str, kind: type[Frozen], name: str) -> Frozen:
+    def pretrained[Frozen: Pretrained](self, role: str, kind: type[Frozen], name: str) -> Frozen:
         """A frozen model that the trained weights belong to. Checkpoints name its revision."""
         pin = (_pins.get() or {}).get(role)
         self.needed[role] = model = kind(name, pin.revision if pin and pin.name == name else None)
@@ -82,7 +77,7 @@ class ModelHolder(nn.Module):
             _check_same(model, pin)
         return model
 
-    def helper(self, kind: type[Frozen], name: str) -> Frozen:
+    def helper[Frozen: Pretrained](self, kind: type[Frozen], name: str) -> Frozen:
         """A frozen model for training or judging. It is fetched on first use, so `generate` never needs it."""
         for model in (*self.needed.values(), *self.helpers):
             if isinstance(model, kind) and model.name == name:

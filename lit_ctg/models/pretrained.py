@@ -76,7 +76,7 @@ class Pretrained:
         return cached_file(self.name, name, revision=revision, _raise_exceptions_for_missing_entries=False)
 
     @cached_property
-    def adapted(self) -> "Pretrained | None":
+    def adapted(self) -> Pretrained | None:
         """Where this is a PEFT adapter, the model that it changes."""
         revision = self.revision
         with self._loading():

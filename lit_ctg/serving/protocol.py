@@ -48,7 +48,7 @@ class Request(BaseModel):
     stream_options: StreamOptions | None = None
 
     @classmethod
-    def read(cls, body: bytes) -> "Request":
+    def read(cls, body: bytes) -> Request:
         try:
             return cls.model_validate_json(body)
         except ValidationError as error:

@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from lit_ctg.engine.runner import INTERACTIVE
 from lit_ctg.engine.scheduler import Scheduler
@@ -23,7 +23,6 @@ from lit_ctg.serving.metrics import Metrics
 from lit_ctg.serving.orders import Order
 
 log = logging.getLogger(__name__)
-Value = TypeVar("Value")
 SEND_EVERY = 0.25  # seconds between a text's pieces, whose sending takes time from the model
 STOPPING = "The server is shutting down. Try again shortly."
 
@@ -61,7 +60,7 @@ class Worker:
         self.thread = threading.Thread(target=self._run, daemon=True)
         self.thread.start()
 
-    def submit(self, function: Callable[[], Value]) -> Future[Value]:
+    def submit[Value](self, function: Callable[[], Value]) -> Future[Value]:
         """Use a model, between two steps."""
         outcome: Future[Value] = Future()
 
@@ -82,7 +81,7 @@ class Worker:
 
     # On the server's event loop
 
-    async def call(self, function: Callable[[], Value]) -> Value:
+    async def call[Value](self, function: Callable[[], Value]) -> Value:
         return await asyncio.wrap_future(self.submit(function))
 
     async def write(self, order: Order, streams: bool = True) -> AsyncGenerator[Piece | None]:

@@ -14,7 +14,7 @@ class Range(Options):
     log: bool = False
 
     @model_validator(mode="after")
-    def _ascends(self) -> "Range":
+    def _ascends(self) -> Range:
         if self.low > self.high or (self.log and self.low <= 0):
             raise ValueError("low must not exceed high, and must be above 0 with log")
         return self
@@ -34,7 +34,7 @@ class Space(Options):
     """So many are random, and are never pruned."""
 
     @classmethod
-    def read(cls, name: str) -> "Space":
+    def read(cls, name: str) -> Space:
         found = read_yaml(name)
         return cls.checked(**found if isinstance(found, dict) else {})
 

@@ -1,7 +1,5 @@
 """What training does with checkpoints: saving them, starting from them and exporting them."""
 
-from __future__ import annotations
-
 import logging
 import re
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The base of every LightningModule that generates text."""
 
-from __future__ import annotations
-
 from functools import cached_property
 from typing import Any
 

@@ -1,12 +1,10 @@
 """The base of every LightningModule here."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -23,7 +21,6 @@ from lit_ctg.models.hardware import Placement
 from lit_ctg.models.holder import ModelHolder
 from lit_ctg.training.shards import Shard
 
-Value = TypeVar("Value")
 PRECISIONS = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}
 
 
@@ -192,6 +189,6 @@ class LossModule(BaseModule):
         self.log_scores({name: torch.tensor([means[name] for means, _ in batches]) @ shares for name in names})
 
 
-def from_all_processes(trainer: Trainer, items: list[Value]) -> list[Value]:
+def from_all_processes[Value](trainer: Trainer, items: list[Value]) -> list[Value]:
     """Every process's items, in the order of their ranks. All of them must call this."""
     return [item for rank in range(trainer.world_size) for item in trainer.strategy.broadcast(items, src=rank)]

@@ -26,7 +26,7 @@ class Recipe:
     overrides: dict[str, str]  # from the command line
 
     @classmethod
-    def read(cls, names: list[str], overrides: Mapping[str, Any] | None = None) -> "Recipe":
+    def read(cls, names: list[str], overrides: Mapping[str, Any] | None = None) -> Recipe:
         """Later files add to earlier ones."""
         if not names:
             raise UserError("Give --config: a YAML file, or a shipped one such as quickstart or critic/sentiment.")

@@ -29,7 +29,7 @@ class Shard:
     def prompts(self) -> list[Prompt]:
         return [Prompt(f"{self.name}/{index}", text) for index, text in enumerate(self._prompts(self.random))]
 
-    def fill(self, sample: Callable[["Shard"], dict[str, Tensor]]) -> None:
+    def fill(self, sample: Callable[[Shard], dict[str, Tensor]]) -> None:
         if not self.path.exists():
             write_tensors(self.path, {name: tensor.cpu().contiguous() for name, tensor in sample(self).items()})
 

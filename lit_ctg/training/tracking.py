@@ -12,6 +12,7 @@ from typing import Any, Literal
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
+lazy import wandb
 
 from lit_ctg.errors import UserError, first_line
 from lit_ctg.files import write_json, write_text
@@ -42,7 +43,6 @@ class WandbRun(WandbLogger):
     """One W&B run for each stage. Its id lies in the stage's folder, so that a resumed stage goes on with it."""
 
     def __init__(self, tracking: Tracking, mode: str, stage: Any, resumes: bool) -> None:
-        import wandb
 
         self.record = stage.folder / "wandb-id"
         stored = self.record.read_text() if resumes and self.record.exists() else None
@@ -77,8 +77,6 @@ def check_login(stages: Sequence[Any]) -> None:
     """Before a long stage of sampling, and not after it."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # read by W&B's own process
     if "online" in map(mode_of, stages):
-        import wandb
-
         try:
             wandb.login()
         except wandb.Error as error:
@@ -142,8 +140,6 @@ def log_samples(trainer: Trainer, results: Sequence[Result], plots: Mapping[str,
     shown, step = results[:SAMPLES], trainer.global_step
     for logger in trainer.loggers:
         if isinstance(logger, WandbLogger):
-            import wandb
-
             rows = [[step, result.context, result.control or "", result.text] for result in shown]
             media: dict[str, Any] = {"samples": wandb.Table(["step", "prompt", "control", "text"], rows)}
             for name, bars in plots.items():

@@ -83,7 +83,7 @@ def test_pandas_other_orientations_are_refused_with_the_one_to_use(table, tmp_pa
 
 @pytest.mark.parametrize(("form", "labels"), [("{} {}\n", "010"), ("__label__{} {}\n", ["neg", "pos", "neg"])])
 def test_a_label_before_each_line_leaves_the_text(form, labels, tmp_path):
-    path = saved(tmp_path, "lines.txt", "".join(map(form.format, labels, TEXTS)))
+    path = saved(tmp_path, "lines.txt", "".join(map(form.format, labels, TEXTS, strict=True)))
     assert read(path) == [{"text": text, "label": label} for text, label in zip(TEXTS, labels, strict=True)]
 
 

@@ -7,10 +7,11 @@ from torch import nn
 from lit_ctg.errors import UserError
 from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.generation.backbone import LocalBackbone, Snapshot
-from lit_ctg.generation.generator import Own, TextGenerator
+from lit_ctg.generation.generator import TextGenerator
+from lit_ctg.generation.settings import Settings
 
 
-class LabelGenerator(TextGenerator[Own]):
+class LabelGenerator[Own: Settings](TextGenerator[Own]):
     reserved_tokens = 1  # put before each text
 
     def __init__(

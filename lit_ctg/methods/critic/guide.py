@@ -10,7 +10,7 @@ from torch import nn
 from lit_ctg.errors import UserError
 from lit_ctg.evaluation.options import Evaluation
 from lit_ctg.generation.backbone import LocalBackbone
-from lit_ctg.generation.generator import Own, Prompts, TextGenerator
+from lit_ctg.generation.generator import Prompts, TextGenerator
 from lit_ctg.generation.prompts import Prompt
 from lit_ctg.generation.rows import Row
 from lit_ctg.generation.settings import MixSettings, Settings
@@ -21,7 +21,7 @@ from lit_ctg.methods.critic.view import View
 from lit_ctg.models.hardware import Placement
 
 
-class Guide(TextGenerator[Own]):
+class Guide[Own: Settings](TextGenerator[Own]):
     view: View
 
     def boosters(self, settings: Own, backbone: LocalBackbone) -> list[Booster]:

@@ -13,7 +13,7 @@ class View(NamedTuple):
     prompt_window: int  # how many of the prompt's last states the critic's memory starts from
 
     @classmethod
-    def of(cls, backbone: LocalBackbone, is_linear: bool = False) -> "View":
+    def of(cls, backbone: LocalBackbone, is_linear: bool = False) -> View:
         config = backbone.config.get_text_config()
         depth = config.num_hidden_layers
         # A middle layer holds the tone best; the last knows which tokens may come next.

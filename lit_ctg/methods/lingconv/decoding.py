@@ -1,7 +1,5 @@
 """Writing one sentence towards its target."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast

@@ -145,7 +145,7 @@ def _read_lists(options: Extraction) -> dict[str, Any]:
             cells = {name.lower(): value for name, value in record.values.items()}
             try:
                 senses[str(cells["word"]).strip()] += [] if cells["age"] in (None, "") else [float(cells["age"])]
-            except (KeyError, ValueError):
+            except KeyError, ValueError:
                 raise UserError(
                     f"{record.place}: a list of ages needs the columns `word` and `age`, a number."
                 ) from None

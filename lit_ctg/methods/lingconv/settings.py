@@ -57,7 +57,7 @@ class ParaphraseSettings(Settings):
         return [f"{NAMES[at]}={value}" for at, value in _values(list(filter(str.strip, parts))).items()]
 
     @model_validator(mode="after")
-    def _one_aim(self) -> "ParaphraseSettings":
+    def _one_aim(self) -> ParaphraseSettings:
         if self.aims > 1:
             raise ValueError("Give only one of --targets, --level and --epsilon.")
         return self

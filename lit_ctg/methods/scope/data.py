@@ -82,7 +82,7 @@ class TargetTexts(CorpusData):
     def _gap(self) -> list[int]:
         return self.reads_with.split("\n").ids * 2
 
-    def stream(self, split: str) -> "Stream":
+    def stream(self, split: str) -> Stream:
         return Stream(self.tokens, self.target_rows(split), self._gap)
 
 
@@ -192,7 +192,7 @@ class ScopeData(TargetTexts):
             random.integers(*self.prefix_tokens, count, endpoint=True),
         )
         texts = self.reads_with.tokenizer.batch_decode(
-            list(map(stream.window, starts, lengths)), skip_special_tokens=True
+            list(map(stream.window, starts.tolist(), lengths.tolist(), strict=True)), skip_special_tokens=True
         )
         empty = round(self.unprompted * count) if self.is_target.all() else 0
         return [""] * empty + [text.strip("\ufffd").rstrip(" ") for text in texts[empty:]]

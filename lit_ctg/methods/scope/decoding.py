@@ -111,5 +111,8 @@ def marked(row: Row) -> str:
     def piece(old: str, new: str) -> str:
         return new if old == new else f"{' ' * new.startswith(' ')}[{old.strip()} -> {new.strip()}]"
 
-    blocks = (" |" + "".join(map(piece, block["drafted"], block["edited"])) for block in row.notes.get("blocks", ()))
+    blocks = (
+        " |" + "".join(map(piece, block["drafted"], block["edited"], strict=True))
+        for block in row.notes.get("blocks", ())
+    )
     return " ".join((row.result().before + ("".join(blocks) or row.text)).split())

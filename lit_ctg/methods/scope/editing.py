@@ -54,7 +54,7 @@ def as_one(editors: Sequence[Editor], normalise: bool) -> Editor:
     return Editor(logits, torch.stack([editor.lexicon * editor.weight for editor in editors]).sum(dim=0))
 
 
-def edit(blocks: Sequence[Block], editor: Editor, vocabulary: "Vocabulary", settings: ScopeSettings) -> None:
+def edit(blocks: Sequence[Block], editor: Editor, vocabulary: Vocabulary, settings: ScopeSettings) -> None:
     editing = _edit_best if settings.edits == "best" else _edit_by_sampling
     editing([block for block in blocks if vocabulary.open_positions(block, settings)], editor, vocabulary, settings)
 

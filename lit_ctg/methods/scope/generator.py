@@ -202,7 +202,7 @@ class BlockEditor(TextGenerator[ScopeSettings]):
             row.tokens = self.reads_with.split(draft.text).ids
             row.settle(draft.text)
 
-    def _members(self, settings: ScopeSettings) -> list[tuple["BlockEditor", Tensor, float]]:
+    def _members(self, settings: ScopeSettings) -> list[tuple[BlockEditor, Tensor, float]]:
         """Each editor that has a part, its scaled lexicon and its weight. The options given apply to the first."""
         members = []
         for editor, weight in zip((self, *self.partners), settings.weights(1 + len(self.partners)), strict=True):

@@ -34,10 +34,10 @@ class Experience(NamedTuple):
     def lengths(self) -> Tensor:
         return self.steps(self.is_real).sum(dim=1)
 
-    def select(self, index: Tensor) -> "Experience":
+    def select(self, index: Tensor) -> Experience:
         return Experience(*(tensor[index] for tensor in self))
 
-    def to(self, device: torch.device) -> "Experience":
+    def to(self, device: torch.device) -> Experience:
         return Experience(*(tensor.to(device) for tensor in self))
 
 

@@ -3,11 +3,19 @@
 from itertools import islice
 from pathlib import Path
 
+lazy import numpy as np
+
 from lit_ctg.cli.libraries import load_libraries
 from lit_ctg.cli.options import Parser, typed
 from lit_ctg.data.source import Reading
 from lit_ctg.errors import UserError
 from lit_ctg.methods.gspt_cvae.options import LatentNetwork
+lazy from lit_ctg.data.reader import Reader
+lazy from lit_ctg.evaluation.figures import check_picture, drawing
+lazy from lit_ctg.generation.backbone import LocalBackbone
+lazy from lit_ctg.methods.gspt_cvae.graph import build_graph, calibrate
+lazy from lit_ctg.methods.gspt_cvae.networks import CALIBRATION_TEXTS
+lazy from lit_ctg.methods.gspt_cvae.pictures import draw_degrees, draw_graph
 
 GRAPH_OPTIONS = ("threshold", "mean_width", "widest")
 
@@ -25,14 +33,6 @@ def main(command: str, argv: list[str]) -> None:
     network = LatentNetwork.checked(**typed(args, GRAPH_OPTIONS))
 
     load_libraries()
-    import numpy as np
-
-    from lit_ctg.data.reader import Reader
-    from lit_ctg.evaluation.figures import check_picture, drawing
-    from lit_ctg.generation.backbone import LocalBackbone
-    from lit_ctg.methods.gspt_cvae.graph import build_graph, calibrate
-    from lit_ctg.methods.gspt_cvae.networks import CALIBRATION_TEXTS
-    from lit_ctg.methods.gspt_cvae.pictures import draw_degrees, draw_graph
 
     check_picture(args.output)
     texts = [args.text]
@@ -44,7 +44,7 @@ def main(command: str, argv: list[str]) -> None:
     ids = [tokens[: backbone.context] for tokens in backbone.plain_ids(texts) if tokens]
     if not ids:
         raise UserError("The text is empty. Give some words.")
-    nodes = backbone.embeddings[np.concatenate(ids)], list(map(len, ids))
+    nodes = backbone.embeddings[[token for text in ids for token in text]], list(map(len, ids))
     threshold = (
         calibrate(*nodes, network.mean_width, network.widest) if network.threshold is None else network.threshold
     )

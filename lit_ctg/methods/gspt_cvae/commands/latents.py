@@ -9,6 +9,12 @@ from lit_ctg.cli.libraries import load_libraries
 from lit_ctg.cli.options import Parser, import_plugins, typed
 from lit_ctg.data.source import Reading
 from lit_ctg.errors import UserError, require
+lazy from lit_ctg.checkpoints import load_as
+lazy from lit_ctg.data.reader import Reader
+lazy from lit_ctg.evaluation.figures import check_picture, drawing
+lazy from lit_ctg.files import write_text
+lazy from lit_ctg.methods.gspt_cvae.generator import LatentGenerator
+lazy from lit_ctg.methods.gspt_cvae.pictures import draw_latents
 
 PLOTTED = 5000
 
@@ -29,12 +35,6 @@ def main(command: str, argv: list[str]) -> None:
         raise UserError("Name a new file for --output, for --plot, or for both.")
 
     load_libraries()
-    from lit_ctg.checkpoints import load_as
-    from lit_ctg.data.reader import Reader
-    from lit_ctg.evaluation.figures import check_picture, drawing
-    from lit_ctg.files import write_text
-    from lit_ctg.methods.gspt_cvae.generator import LatentGenerator
-    from lit_ctg.methods.gspt_cvae.pictures import draw_latents
 
     reader = Reader(args.input, Reading.checked(**typed(args, Reading.model_fields)))
     role = reader.roles.need("text", "target")

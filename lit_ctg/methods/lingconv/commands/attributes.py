@@ -10,6 +10,8 @@ from lit_ctg.errors import UserError
 from lit_ctg.files import write_text
 from lit_ctg.methods.lingconv.attributes import ATTRIBUTES, NAMES
 from lit_ctg.methods.lingconv.options import Extraction
+lazy from lit_ctg.data.reader import Reader
+lazy from lit_ctg.methods.lingconv.extractor import Extractor
 
 
 def main(command: str, argv: list[str]) -> None:
@@ -27,9 +29,6 @@ def main(command: str, argv: list[str]) -> None:
         return
     if args.output and args.output.exists():
         raise UserError(f"{args.output} exists. Choose another --output.")
-
-    from lit_ctg.data.reader import Reader
-    from lit_ctg.methods.lingconv.extractor import Extractor
 
     extractor, texts, ids = Extractor(Extraction.checked(**typed(args, Extraction.model_fields))), args.text, None
     if args.input:

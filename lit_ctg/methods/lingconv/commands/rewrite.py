@@ -10,6 +10,9 @@ from lit_ctg.errors import UserError
 from lit_ctg.files import write_json, write_text
 from lit_ctg.methods.lingconv.settings import ParaphraseSettings
 from lit_ctg.terminal import printable
+lazy from lit_ctg.checkpoints import load_as
+lazy from lit_ctg.methods.lingconv.extractor import MAX_CHARACTERS
+lazy from lit_ctg.methods.lingconv.generator import Paraphraser
 
 log = logging.getLogger(__name__)
 SEVERAL_TEXTS = ("num_samples", "chat", "truncate", "stop", "show_attributes")
@@ -38,15 +41,11 @@ def main(command: str, argv: list[str]) -> None:
         raise UserError(f"{args.output} exists. Choose another --output.")
 
     load_libraries()
-    from lit_ctg.methods.lingconv.extractor import MAX_CHARACTERS
 
     with open_text(args.input, args.encoding) as file:
         text = file.read(MAX_CHARACTERS + 1)
     if len(text) > MAX_CHARACTERS:
         raise UserError(f"{args.input} has over {MAX_CHARACTERS:,} characters. Split it into chapters.")
-
-    from lit_ctg.checkpoints import load_as
-    from lit_ctg.methods.lingconv.generator import Paraphraser
 
     (result,) = load_as(Paraphraser, args.ckpt_path, args.device, args.dtype, **typed(args, ["backbone"])).generate(
         text, args.control, **options | {"num_samples": 1}

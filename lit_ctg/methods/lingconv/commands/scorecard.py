@@ -10,6 +10,16 @@ from lit_ctg.cli.options import typed
 from lit_ctg.data.source import Reading
 from lit_ctg.evaluation.options import Evaluation, check_report_folder
 from lit_ctg.terminal import as_text, printable
+lazy from lit_ctg.checkpoints import load_as
+lazy from lit_ctg.evaluation import tables
+lazy from lit_ctg.evaluation.comparison import compare
+lazy from lit_ctg.evaluation.report import write_report
+lazy from lit_ctg.evaluation.systems import System, read_systems
+lazy from lit_ctg.files import write_json
+lazy from lit_ctg.methods.lingconv import metrics
+lazy from lit_ctg.methods.lingconv.english import tidy
+lazy from lit_ctg.methods.lingconv.generator import Paraphraser
+lazy from lit_ctg.scoring.encoder import TextEncoder
 
 MEANING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 BERTSCORE = ("bertscore_model", "bertscore_layer")
@@ -27,16 +37,6 @@ def main(command: str, argv: list[str]) -> None:
     options = Evaluation.checked(**typed(args, BERTSCORE))
 
     load_libraries()
-    from lit_ctg.checkpoints import load_as
-    from lit_ctg.evaluation import tables
-    from lit_ctg.evaluation.comparison import compare
-    from lit_ctg.evaluation.report import write_report
-    from lit_ctg.evaluation.systems import System, read_systems
-    from lit_ctg.files import write_json
-    from lit_ctg.methods.lingconv import metrics
-    from lit_ctg.methods.lingconv.english import tidy
-    from lit_ctg.methods.lingconv.generator import Paraphraser
-    from lit_ctg.scoring.encoder import TextEncoder
 
     check_report_folder(args.output)
     systems = read_systems(args.input, Reading.checked(**typed(args, Reading.model_fields)))
