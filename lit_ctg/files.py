@@ -13,8 +13,7 @@ from typing import Any
 import xxhash
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
-lazy from safetensors import SafetensorError
-lazy from safetensors.torch import save_file
+lazy import safetensors.torch
 
 from lit_ctg.errors import UserError
 
@@ -61,8 +60,8 @@ def write_tensors(path: Path, tensors: dict[str, Any]) -> None:
 
     with atomic(path) as draft:
         try:
-            save_file(tensors, draft)
-        except SafetensorError as error:  # it gives the system's error only in words
+            safetensors.torch.save_file(tensors, draft)
+        except safetensors.SafetensorError as error:  # it gives the system's error only in words
             number = int(found[1]) if (found := re.search(r"os error (\d+)", str(error))) else errno.EIO
             raise OSError(number, os.strerror(number)) from None
 

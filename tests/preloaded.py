@@ -7,10 +7,10 @@ MODELS = ("gpt2", "bert", "roberta", "t5", "llama")
 for name in (
     "peft",
     "spacy",
-    "torch_geometric.nn",
     "optuna",
     *(f"transformers.models.{m}.modeling_{m}" for m in MODELS),
 ):
     import_module(name)
 import_module("lit_ctg.methods.lingconv.extractor").common_lemmas()
+import_module("lit_ctg.methods.gspt_cvae.networks").geometric("nn")
 gc.freeze()

@@ -1,5 +1,6 @@
 """The slow imports, which a command makes once it has checked its arguments."""
 
+import atexit
 import gc
 from functools import cache
 from importlib import import_module
@@ -20,3 +21,4 @@ def load_libraries(*modules: str) -> None:
     finally:
         gc.freeze()
         gc.enable()
+        atexit.register(gc.unfreeze)  # or Triton, which torch's CUDA build imports, lists its objects as leaks

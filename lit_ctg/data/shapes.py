@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from os.path import commonprefix
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
 from pydantic_core import from_json
@@ -94,12 +95,11 @@ def _preference(row: Row, report: Report) -> Row:
         return {}
     shared: Any
     if isinstance(sides[0], list):
-        same = [one == other for one, other in zip(sides[0][:-1], sides[1][:-1], strict=False)]
-        shared = sides[0][: [*same, False].index(False)]
+        shared = _shared_opening(sides[0][:-1], sides[1][:-1])
         answers = [answer(side[len(shared) :]) for side in sides]
         if len(shared) > 1 and "prompt" in row:  # such a column holds one turn of several
             named, prompts = None, []
-    elif ANSWER_MARK in (shared := commonprefix(sides)):  # noqa: RUF071  (texts, not paths)
+    elif ANSWER_MARK in (shared := _shared_opening(*sides)):
         shared = shared[: shared.rindex(ANSWER_MARK) + len(ANSWER_MARK)]
         answers = [side[len(shared) :].removeprefix(" ") for side in sides]
     else:
@@ -129,3 +129,7 @@ def _annotations(task: Row) -> Row:
 
 def _objects(value: Any) -> list[Row]:
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def _shared_opening(one: Any, other: Any) -> Any:
+    return one[: sum(takewhile(bool, map(eq, one, other, strict=False)))]

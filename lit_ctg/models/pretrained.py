@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 import jinja2
 import torch
 import transformers
+from huggingface_hub import constants
 from huggingface_hub import utils as hub
 from torch import Tensor, nn
 from transformers.utils import cached_file
@@ -26,6 +27,8 @@ from lit_ctg.models.linear import linear_for
 from lit_ctg.models.memory import mapped_files, unmap
 
 UNWRITABLE = (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR, errno.EEXIST)
+# Some machines set years, for no limit. More than 24 days overflows the wait for a connection.
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 86_400)
 ADAPTER = "adapter_config.json"
 _ONE_AT_A_TIME = threading.RLock()  # transformers patches torch's defaults while it loads
 

@@ -2,13 +2,13 @@
 
 import json
 import struct
+from pkgutil import resolve_name
 
 import pytest
 import yaml
 from wandb.proto.wandb_internal_pb2 import Record
 from wandb.sdk.launch.sweeps.utils import create_sweep_command, create_sweep_command_args
 
-import lit_ctg
 from lit_ctg.training.dashboards import workspace
 from lit_ctg.training.recipe import read_yaml, shipped_configs
 from tests.helpers import CrashError, cli, logged, ranks, refusal, tiny_recipe
@@ -47,7 +47,8 @@ def test_every_panel_of_a_dashboard_shows_a_key_that_is_logged(config, models, r
     stage = yaml.safe_load((tmp_path / "config.yaml").read_text())["stages"][-1]
     (run,) = tmp_path.glob(f"wandb/offline-run-*-{(tmp_path / 'stages' / stage['name'] / 'wandb-id').read_text()}")
     rows = history(run)
-    module = lit_ctg.load(tmp_path / "checkpoints/last.ckpt", evaluation=stage["model"]["init_args"]["evaluation"])
+    kind, evaluation = resolve_name(stage["model"]["class_path"]), stage["model"]["init_args"]["evaluation"]
+    module = kind.load_from_checkpoint(tmp_path / "checkpoints/last.ckpt", evaluation=evaluation)
     dashboard = workspace(module, "team", "project")
     dashboard._to_model()  # what `save` would send
     curves, (samples, chart) = (

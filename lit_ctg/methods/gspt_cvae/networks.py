@@ -2,7 +2,9 @@
 
 import warnings
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -24,8 +26,11 @@ EMBEDDING_GAIN, GATE_GAIN = 0.1, 10  # these only change how fast AdamW moves ea
 warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
 
 
+@cache
 def geometric(name: str) -> Any:
-    return require(f"torch_geometric.{name}", "gspt")
+    # On import, PyG 2.8 scripts two classes that are not used here, and torch 2.16 has no TorchScript.
+    with patch.object(torch.jit, "script", lambda unscripted: unscripted, create=True):
+        return require(f"torch_geometric.{name}", "gspt")
 
 
 def normalised(graph: Graph) -> tuple[Tensor, Tensor]:
@@ -55,19 +60,22 @@ class GraphEncoder(nn.Module):
         self.first = nn.Linear(features, network.width, bias=False)
         self.second = nn.Linear(network.width, network.width, bias=False)
         self.merge = Merge(network.width, network.merge == "attention")
-        self.convolve = geometric("nn").SimpleConv()
+        geometric("utils")  # a missing extra is named before any work
 
     def forward(self, features: Tensor, graph: Graph, owners: Tensor) -> Tensor:
         edges, weights = normalised(graph)
 
+        def convolve(values: Tensor) -> Tensor:  # PyG 2.8's layers cannot be built under Python 3.15
+            return geometric("utils").scatter(weights[:, None] * values[edges[0]], edges[1], dim_size=len(values))
+
         def spread(values: Tensor) -> Tensor:
-            return self.convolve(values[:, None], edges, weights)[:, 0]
+            return convolve(values[:, None])[:, 0]
 
         with torch.autocast(features.device.type, enabled=False):  # sparse products lack half precision
             if features.device.type in ("cpu", "cuda"):
-                mixed = self.convolve(features, geometric("utils").to_torch_csr_tensor(edges, weights, len(features)))
+                mixed = geometric("utils").to_torch_csr_tensor(edges, weights, len(features)) @ features
             else:  # no sparse kernel
-                mixed = self.convolve(features, edges, weights)
+                mixed = convolve(features)
         hidden = widened(self.first(mixed).relu())
         shares = self.merge(lambda vector: spread(hidden @ (vector @ self.second.weight)), owners)
         with torch.autocast(features.device.type, enabled=False):  # texts differ in the sum's last digits
