@@ -48,6 +48,7 @@ print({"lightning", "pytorch_lightning", "wandb", "torchmetrics"} & sys.modules.
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT / "tests/fixtures/format-1", capture_output=True)
     assert done.stdout.endswith(b"set()\n"), done
+    assert b"leaked" not in done.stderr
 
 
 def test_reading_and_checking_input_waits_for_no_torch():

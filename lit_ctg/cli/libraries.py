@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 from functools import cache
 from importlib import import_module
 
@@ -12,6 +13,7 @@ lazy from lit_ctg.models.pretrained import hide_loading_bars
 @cache
 def load_libraries(*modules: str) -> None:
     """They make a million objects that live for good. Searching those for garbage would cost seconds."""
+    atexit.register(_end_quietly)  # before the libraries' own handlers, so that it runs after them
     gc.disable()
     try:
         for module in modules:
@@ -21,4 +23,8 @@ def load_libraries(*modules: str) -> None:
     finally:
         gc.freeze()
         gc.enable()
-        atexit.register(gc.unfreeze)  # or Triton, which torch's CUDA build imports, lists its objects as leaks
+
+
+def _end_quietly() -> None:
+    """Triton, which torch's CUDA build imports, would list its frozen objects as leaks. Freeing them takes a second."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
