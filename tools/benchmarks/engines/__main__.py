@@ -11,6 +11,7 @@ import json
 import random
 import statistics
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -50,23 +51,29 @@ class Bench:
     def compare(self, ways: dict[str, Any], tokens: int, repeats: int) -> None:
         seconds = interleaved(ways, repeats, pause=1)  # an engine's threads spin for a while after its work
         for name, own in seconds.items():
-            print(f"  {name}: {tokens / own:.1f} tokens a second; steered is {own / seconds['steered']:.2f} times that")
+            print(f"  {name}: {tokens / own:.1f} tokens a second; steered is {own / seconds['steered']:.3f} times that")
 
-    def offline(self) -> None:
-        """In Python: a batch of prompts, and then one."""
-        ways = {
-            "steered": partial(self.critic.generate, **SAMPLING, strength=1),
-            "our plain": partial(self.critic.generate, **SAMPLING, strength=0),
-            "vLLM": self.stack.enter_context(rivals.vllm(self.args.vllm, *self.model)),
-        }
+    def batch_and_one(self, ways: dict[str, Any], further: Callable[[], dict[str, Any]] = dict) -> None:
+        ways = {"steered": partial(self.critic.generate, **SAMPLING, strength=1)} | ways
         for count, repeats in ((self.args.prompts, self.args.repeats), (1, 5 * self.args.repeats)):
-            if count == 1:
-                ways["llama.cpp"] = self.stack.enter_context(rivals.llama_cpp(self.args.llama_server, *self.model))
+            ways |= further() if count == 1 else {}
             for way in ways.values():
                 way(self.prompts(min(count, 4)))
             prompts = self.prompts(count)
             print(count, "prompts")
             self.compare({name: partial(way, prompts) for name, way in ways.items()}, count * TOKENS, repeats)
+
+    def offline(self) -> None:
+        """In Python: a batch of prompts, and then one."""
+        enter, args = self.stack.enter_context, self.args
+        self.batch_and_one(
+            {"vLLM": enter(rivals.vllm(args.vllm, *self.model))},
+            lambda: {"llama.cpp": enter(rivals.llama_cpp(args.llama_server, *self.model))},
+        )
+
+    def critic_cost(self) -> None:
+        """Against our own plain text. It is timed apart, as a turn that follows another engine's can be slower."""
+        self.batch_and_one({"our plain": partial(self.critic.generate, **SAMPLING, strength=0)})
 
     def server(self) -> None:
         """32 clients stream one text each. Their prompts of 4 to 30 words follow the same 200."""
@@ -136,7 +143,7 @@ async def first_token(address: str, prompt: str, tokens: int, options: dict[str,
 
 
 def main() -> None:
-    parts = ["offline", "server", "latency", "shell_and_memory"]
+    parts = ["offline", "critic_cost", "server", "latency", "shell_and_memory"]
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("checkpoint", "texts", "vllm", "llama_server"):
         parser.add_argument(name, type=Path)
