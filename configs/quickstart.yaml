@@ -1,4 +1,4 @@
-# Steer GPT-2 to positive text, in about five minutes on two cores. It needs no data of yours.
+# Steer GPT-2 to positive text, in 5 to 17 minutes on two cores. It needs no data of yours.
 #
 #   lit-ctg fit --config quickstart
 model:
