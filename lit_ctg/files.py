@@ -57,7 +57,6 @@ def exclusive(lock: Path, refusal: str) -> Iterator[None]:
 
 
 def write_tensors(path: Path, tensors: dict[str, Any]) -> None:
-
     with atomic(path) as draft:
         try:
             safetensors.torch.save_file(tensors, draft)

@@ -30,7 +30,6 @@ def main(command: str, argv: list[str]) -> None:
 
 
 def summarise(path: str, reading: Reading, shown: int) -> dict[str, Any]:
-
     reader = Reader(path, reading)
     splitter, labels, gaps = Splitter(reader), Counter[str](), Counter[str]()
     first: list[dict[str, Any]] = []

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import takewhile
-from operator import eq
 from typing import Any
 
 from pydantic_core import from_json
@@ -11,6 +9,7 @@ from pydantic_core import from_json
 from lit_ctg.data.records import Record, Report, as_text
 from lit_ctg.data.roles import INSTRUCTION_INPUTS, is_name_for
 from lit_ctg.generation.prompts import is_conversation
+from lit_ctg.prefixes import shared_length
 
 Row = dict[str, Any]
 SPEAKERS = {"system": "system", "human": "user", "user": "user"} | dict.fromkeys(
@@ -95,11 +94,11 @@ def _preference(row: Row, report: Report) -> Row:
         return {}
     shared: Any
     if isinstance(sides[0], list):
-        shared = _shared_opening(sides[0][:-1], sides[1][:-1])
+        shared = sides[0][: shared_length(sides[0][:-1], sides[1][:-1])]
         answers = [answer(side[len(shared) :]) for side in sides]
         if len(shared) > 1 and "prompt" in row:  # such a column holds one turn of several
             named, prompts = None, []
-    elif ANSWER_MARK in (shared := _shared_opening(*sides)):
+    elif ANSWER_MARK in (shared := sides[0][: shared_length(*sides)]):
         shared = shared[: shared.rindex(ANSWER_MARK) + len(ANSWER_MARK)]
         answers = [side[len(shared) :].removeprefix(" ") for side in sides]
     else:
@@ -129,7 +128,3 @@ def _annotations(task: Row) -> Row:
 
 def _objects(value: Any) -> list[Row]:
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
-
-
-def _shared_opening(one: Any, other: Any) -> Any:
-    return one[: sum(takewhile(bool, map(eq, one, other, strict=False)))]

@@ -1,8 +1,8 @@
 """Who uses which page of the key-value cache. Pages form a tree by their tokens, so a prefix is read once."""
 
 from collections import Counter, OrderedDict, defaultdict
-from itertools import takewhile
-from operator import eq
+
+from lit_ctg.prefixes import shared_length
 
 PAGE = 32  # tokens
 ROOT = -1  # the parent of a text's first page
@@ -51,7 +51,7 @@ class Pages:
         pages, length = [ROOT], 0
         while length == PAGE * (len(pages) - 1) and (wanted := ids[length : length + PAGE]):
             alike = (page for page in self.children[pages[-1]] if self.tokens[page][:1] == wanted[:1])
-            shared = {page: sum(takewhile(bool, map(eq, self.tokens[page], wanted, strict=False))) for page in alike}
+            shared = {page: shared_length(self.tokens[page], wanted) for page in alike}
             if not shared:
                 break
             pages.append(max(shared, key=lambda page: (shared[page], len(self.children[page]))))

@@ -43,7 +43,6 @@ class WandbRun(WandbLogger):
     """One W&B run for each stage. Its id lies in the stage's folder, so that a resumed stage goes on with it."""
 
     def __init__(self, tracking: Tracking, mode: str, stage: Any, resumes: bool) -> None:
-
         self.record = stage.folder / "wandb-id"
         stored = self.record.read_text() if resumes and self.record.exists() else None
         super().__init__(
